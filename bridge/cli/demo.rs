@@ -1,0 +1,116 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use indicatif::{ProgressBar, ProgressStyle};
+use inferry_client::Client;
+use inferry_engine::{Engine, Vllm};
+use inferry_files::Hub;
+use inferry_local::{DEMO_MODEL, LocalEngine, NatsServer};
+use inferry_schemas::{Job, JobKind, Message, Subjects};
+use inferry_text::{FILE_NAMES, Model, ModelOptions};
+use inferry_worker::{Config, Worker};
+use tokio::net::TcpListener;
+
+use crate::signals::{INTERRUPTED, Signals};
+use crate::terminal::{self, note};
+
+const QUESTION: &str = "Why is the sky blue? Answer in two sentences.";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to ask
+    question: Vec<String>,
+    /// Stay up after the answer, and take jobs until Ctrl-C
+    #[arg(long, env = "INFERRY_SERVE", value_parser = clap::builder::BoolishValueParser::new())]
+    serve: bool,
+    /// The NATS server's port, on 127.0.0.1 [default: a free one]
+    #[arg(long, env = "INFERRY_PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    port: Option<u16>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut signals = Signals::listen()?;
+    let (server, client) = tokio::select! {
+        fleet = start(args.port) => fleet?,
+        () = signals.next() => return Ok(ExitCode::from(INTERRUPTED)),
+    };
+
+    let question = if args.question.is_empty() { QUESTION.into() } else { args.question.join(" ") };
+    note(&format!("\n> {question}\n"));
+    let mut job = Job::chat([Message::user(question)]);
+    (job.temperature, job.max_tokens) = (Some(0.0), Some(200));
+    let status =
+        crate::ask::show(client.stream(DEMO_MODEL, &job).await?, false, &mut signals).await?;
+
+    if args.serve && status == ExitCode::SUCCESS {
+        terminal::print(&instructions(&server.url())?)?;
+        signals.next().await;
+    }
+    Ok(status)
+}
+
+async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
+    let server = NatsServer::start(port, &[]).await?;
+    note(&format!("NATS is at {}", server.url()));
+
+    let files = inferry_files::from_source(DEMO_MODEL, &FILE_NAMES).await?;
+    let (config, weights) = (download("config.json").await?, download("model.safetensors").await?);
+    let load = move || LocalEngine::load(DEMO_MODEL, &config, &weights);
+    let local = tokio::task::spawn_blocking(load).await??;
+    let listener = TcpListener::bind("127.0.0.1:0").await?;
+    let url = format!("http://{}", listener.local_addr()?);
+    tokio::spawn(local.serve(listener));
+    note(&format!("A CPU engine runs {DEMO_MODEL} at {url}"));
+
+    let engine = Vllm::new(&url)?;
+    let mut info = engine.describe().await?;
+    (info.capabilities.engine, info.capabilities.constraints) = ("the demo engine", false);
+    let options = ModelOptions { name: DEMO_MODEL.to_owned(), ..ModelOptions::default() };
+    let model = Model::load(&files, options, info)?;
+    let config = Config {
+        subjects: Subjects::default(),
+        max_concurrency: 4,
+        max_queue: 256,
+        engine_timeout: Duration::from_secs(600),
+    };
+    // On one connection, the server sees the worker's subscriptions before the client's job.
+    let nats = async_nats::connect(server.url()).await?;
+    let worker = Worker::subscribe(nats.clone(), Arc::new(engine), model, config).await?;
+    tokio::spawn(worker.serve(std::future::pending()));
+    note(&format!("A worker serves {}", Subjects::default().job(JobKind::Chat, DEMO_MODEL)));
+    Ok((server, Client::new(nats)))
+}
+
+async fn download(name: &str) -> anyhow::Result<PathBuf> {
+    let style = "Downloading {msg} {wide_bar} {bytes}/{total_bytes}, {eta} left";
+    let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(style)?);
+    let shown = bar.clone();
+    let on_progress = move |name: &str, done: u64, total: u64| {
+        let tenths = |bytes: u64| (bytes * 10).checked_div(total).unwrap_or(0);
+        // Without a terminal there is no bar, so a line marks each tenth.
+        if shown.is_hidden() && tenths(done) > tenths(shown.position()) {
+            note(&format!("Downloading {name}: {}%", tenths(done) * 10));
+        }
+        shown.set_message(name.to_owned());
+        shown.set_length(total);
+        shown.set_position(done);
+    };
+    let path = Hub::new(DEMO_MODEL, Some(Arc::new(on_progress)))?.download(name).await;
+    bar.finish_and_clear();
+    path?.with_context(|| format!("can't find {name} of {DEMO_MODEL}: is HF_HUB_OFFLINE set?"))
+}
+
+fn instructions(url: &str) -> anyhow::Result<String> {
+    let program = std::env::current_exe()?;
+    let subject = Subjects::default().job(JobKind::Chat, DEMO_MODEL);
+    let job = r#"{"messages":[{"role":"user","content":"Hello!"}],"max_tokens":50}"#;
+    Ok(format!(
+        "\nServing until Ctrl-C. From another terminal:\n\n  \
+         {program:?} ask --nats {url} 'Name three fruits.'\n\n\
+         or with any NATS client, such as the nats CLI:\n\n  \
+         nats --server {url} request --timeout 60s {subject} '{job}'\n"
+    ))
+}

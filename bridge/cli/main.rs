@@ -1,0 +1,71 @@
+//! Flags and wiring, nothing else.
+
+mod ask;
+mod bus;
+#[cfg(feature = "demo")]
+mod demo;
+mod signals;
+mod terminal;
+mod worker;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+/// LLM engines on a NATS bus.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// What to log on standard error, such as `debug` or `inferry_worker=warn`
+    #[arg(long, global = true, env = "INFERRY_LOG", value_name = "FILTER")]
+    log: Option<String>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve one model: take jobs from NATS and run them on an engine
+    Worker(worker::Args),
+    /// Send one job and stream its answer
+    Ask(ask::Args),
+    /// Run NATS, a worker and a small model on this machine, and ask it a question
+    #[cfg(feature = "demo")]
+    Demo(demo::Args),
+}
+
+fn main() -> ExitCode {
+    run(Cli::parse()).unwrap_or_else(|error| {
+        terminal::note(&format!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn run(cli: Cli) -> anyhow::Result<ExitCode> {
+    let default_filter = match cli.command {
+        Command::Worker(_) => "warn,inferry=info",
+        _ => "error",
+    };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_new(cli.log.as_deref().unwrap_or(default_filter))?)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .with_writer(std::io::stderr)
+        .init();
+
+    // One thread moves all tokens. Waking a second one would cost more than a token's work.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match cli.command {
+            Command::Worker(args) => worker::run(args).await,
+            Command::Ask(args) => ask::run(args).await,
+            #[cfg(feature = "demo")]
+            Command::Demo(args) => demo::run(args).await,
+        }
+    });
+    // A long prompt may still be in the tokenizer, for a job that is over.
+    runtime.shutdown_background();
+    outcome
+}

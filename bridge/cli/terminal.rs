@@ -1,0 +1,39 @@
+//! Text from models, engines and servers must not steer the user's terminal.
+
+use std::io::{IsTerminal, Write};
+
+/// Writes to standard output at once. A pipe or a file gets the text unchanged.
+pub fn print(text: &str) -> std::io::Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    if stdout.is_terminal() {
+        stdout.write_all(escape_controls(text).as_bytes())?;
+    } else {
+        stdout.write_all(text.as_bytes())?;
+    }
+    stdout.flush()
+}
+
+/// Writes a line to standard error.
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", escape_controls(text));
+}
+
+fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() && !matches!(character, '\n' | '\t') {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escape_sequences_become_visible_and_layout_stays() {
+        assert_eq!(super::escape_controls("é\x1b[2J\r\u{9b}\n\t"), "é\\u{1b}[2J\\r\\u{9b}\n\t");
+    }
+}

@@ -1,0 +1,151 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use async_nats::{ConnectError, ConnectErrorKind};
+use clap::builder::NonEmptyStringValueParser;
+use clap::value_parser;
+use inferry_engine::{Engine, EngineError, Vllm};
+use inferry_generation::EngineInfo;
+use inferry_text::{FILE_NAMES, Files, Model, ModelOptions};
+use inferry_worker::{Config, Worker};
+
+use crate::bus::Bus;
+use crate::signals::Signals;
+
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    bus: Bus,
+    /// The engine's gRPC address, such as http://127.0.0.1:8000
+    #[arg(long, env = "INFERRY_ENGINE", value_name = "URL")]
+    engine: String,
+    /// The name that jobs ask for [default: the engine's]
+    #[arg(long, env = "INFERRY_MODEL", value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    model: Option<String>,
+    /// A folder with tokenizer.json, or a Hugging Face model id [default: the engine's]
+    #[arg(long, env = "INFERRY_TOKENIZER", value_name = "DIR|HUB_ID")]
+    tokenizer: Option<String>,
+    /// A Jinja file that replaces the model's chat template
+    #[arg(long, env = "INFERRY_CHAT_TEMPLATE", value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// A label for the model's weights, which goes into the fingerprint
+    #[arg(long, env = "INFERRY_REVISION", value_name = "LABEL")]
+    revision: Option<String>,
+    /// The most engine calls at once
+    #[arg(long, env = "INFERRY_MAX_CONCURRENCY", value_name = "N", default_value_t = 256)]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    max_concurrency: u32,
+    /// The most jobs that may wait for a slot; more get a 429
+    #[arg(long, env = "INFERRY_MAX_QUEUE", value_name = "N", default_value_t = 4096)]
+    max_queue: u32,
+    /// Fail a job whose engine sends no token for this long
+    #[arg(long, env = "INFERRY_ENGINE_TIMEOUT", value_name = "SECONDS", default_value_t = 120)]
+    #[arg(value_parser = value_parser!(u64).range(1..))]
+    engine_timeout: u64,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut signals = Signals::listen()?;
+    tokio::select! {
+        worker = start(args) => worker?.serve(signals.next()).await,
+        () = signals.next() => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn start(args: Args) -> anyhow::Result<Worker> {
+    let engine = Vllm::new(&args.engine).context("--engine")?;
+    // What the flags name is read first, so that a slip shows before any waiting.
+    let read =
+        |path| std::fs::read_to_string(path).with_context(|| format!("--chat-template {path:?}"));
+    let chat_template = args.chat_template.as_ref().map(read).transpose()?;
+    let named_files = match &args.tokenizer {
+        Some(source) => {
+            Some(inferry_files::from_source(source, &FILE_NAMES).await.context("--tokenizer")?)
+        }
+        None => None,
+    };
+
+    let nats = wait_for("NATS", || args.bus.connect(), nats_may_come_up).await?;
+    let info =
+        wait_for("the engine", || describe(&engine, &args.engine), engine_may_come_up).await?;
+    let files = match named_files {
+        Some(files) => files,
+        None => engine_files(&engine, &info).await?,
+    };
+    let name =
+        args.model.or(info.model.clone()).context("the engine names no model: set --model")?;
+    let options = ModelOptions { name, revision: args.revision, chat_template };
+    let model = Model::load(&files, options, info).with_context(|| match &args.tokenizer {
+        Some(source) => format!("can't use --tokenizer {source:?}"),
+        None => "can't use the engine's tokenizer, so set --tokenizer".to_owned(),
+    })?;
+    if !model.has_chat_template() {
+        tracing::warn!("the model has no chat template, so chat jobs need --chat-template");
+    }
+
+    let config = Config {
+        subjects: args.bus.subjects,
+        max_concurrency: args.max_concurrency,
+        max_queue: args.max_queue,
+        engine_timeout: Duration::from_secs(args.engine_timeout),
+    };
+    Ok(Worker::subscribe(nats, Arc::new(engine), model, config).await?)
+}
+
+async fn wait_for<T, F: Future<Output = anyhow::Result<T>>>(
+    what: &str,
+    attempt: impl Fn() -> F,
+    may_come_up: fn(&anyhow::Error) -> bool,
+) -> anyhow::Result<T> {
+    let mut last_cause = String::new();
+    loop {
+        match attempt().await {
+            Err(error) if may_come_up(&error) => {
+                let cause = format!("{error}: {}", error.root_cause());
+                if cause != last_cause {
+                    tracing::info!(cause, "waiting for {what}");
+                }
+                last_cause = cause;
+                tokio::time::sleep(RETRY_AFTER).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+fn nats_may_come_up(error: &anyhow::Error) -> bool {
+    use ConnectErrorKind::{Dns, Io, TimedOut};
+    matches!(error.downcast_ref().map(ConnectError::kind), Some(Dns | Io | TimedOut))
+}
+
+fn engine_may_come_up(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(EngineError::Lost(_) | EngineError::Overloaded(_)))
+}
+
+async fn describe(engine: &dyn Engine, url: &str) -> anyhow::Result<EngineInfo> {
+    (tokio::time::timeout(DESCRIBE_TIMEOUT, engine.describe()).await)
+        .unwrap_or_else(|_| Err(EngineError::Lost("it does not answer".to_owned())))
+        .with_context(|| format!("no `vllm serve --grpc` answers at {url}"))
+}
+
+/// The engine's own copy if it will send it, else what it names: a folder here, or a hub id.
+async fn engine_files(engine: &dyn Engine, info: &EngineInfo) -> anyhow::Result<Files> {
+    let refusal = match engine.tokenizer_archive().await {
+        Ok(zip) => match inferry_files::from_archive(&zip, &FILE_NAMES) {
+            Ok(files) => return Ok(files),
+            Err(error) => anyhow!(error),
+        },
+        Err(error) => anyhow!(error),
+    };
+    let advice = format!("set --tokenizer, since the engine did not send its own ({refusal})");
+    let source = info.tokenizer.as_ref().context(advice.clone())?;
+    inferry_files::from_source(source, &FILE_NAMES).await.context(advice)
+}

@@ -1,0 +1,56 @@
+use std::time::Duration;
+
+use inferry_schemas::JobError;
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a job has no whole answer.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The worker's `error` frame.
+    #[error(transparent)]
+    Job(#[from] JobError),
+    /// No worker is subscribed for the model.
+    #[error("no worker serves the model {model:?}")]
+    #[non_exhaustive]
+    NoWorker {
+        /// The model that was asked for.
+        model: String,
+    },
+    /// The job is too large to send.
+    #[error("the job has {size} bytes, and at most {limit} can be sent")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The job's size in bytes.
+        size: usize,
+        /// The most that can be sent.
+        limit: usize,
+    },
+    /// Not even a ping came for this long.
+    #[error("the worker has been silent for {0:?}")]
+    Silent(Duration),
+    /// NATS lost part of the answer, as it may in a reconnect or for a slow reader.
+    #[error("the answer's frames are lost from seq {seq}")]
+    #[non_exhaustive]
+    Gap {
+        /// The first frame that is missing.
+        seq: u64,
+    },
+    /// A message that the protocol does not allow.
+    #[error("protocol error: {0}")]
+    Protocol(Cause),
+    /// The connection to NATS failed.
+    #[error("NATS: {0}")]
+    Nats(Cause),
+}
+
+impl Error {
+    pub(crate) fn protocol(cause: impl Into<Cause>) -> Self {
+        Self::Protocol(cause.into())
+    }
+
+    pub(crate) fn nats(cause: impl Into<Cause>) -> Self {
+        Self::Nats(cause.into())
+    }
+}

@@ -1,0 +1,43 @@
+use std::sync::Arc;
+
+/// One engine call: one sample of one prompt. Every value is valid and none is left to a default.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Generation {
+    pub prompt: Arc<[u32]>,
+    /// At least 1, and within the context.
+    pub max_tokens: u32,
+    pub min_tokens: u32,
+    pub seed: Option<i64>,
+    pub sampling: Arc<Sampling>,
+}
+
+/// What all the calls of a job have in common.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    pub top_p: f32,
+    pub top_k: Option<u32>,
+    pub min_p: f32,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    pub repetition_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    /// The job's, and the end-of-sequence ids that the engine doesn't know.
+    pub stop_token_ids: Vec<u32>,
+    pub ignore_eos: bool,
+    pub constraint: Option<Constraint>,
+    /// How many alternatives to report beside each sampled token's logprob.
+    pub logprobs: Option<u32>,
+    /// The same, for the prompt's tokens.
+    pub prompt_logprobs: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Constraint {
+    JsonSchema(String),
+    JsonObject,
+    Regex(String),
+    Grammar(String),
+    Choice(Vec<String>),
+}

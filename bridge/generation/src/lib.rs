@@ -1,0 +1,9 @@
+//! What the text core asks of an engine, and what it gets back. Token ids only: no text.
+
+mod capabilities;
+mod generation;
+mod step;
+
+pub use capabilities::{Capabilities, EngineInfo};
+pub use generation::{Constraint, Generation, Sampling};
+pub use step::{Finish, Step, Token};

@@ -1,0 +1,16 @@
+//! Prompts in, frames out, with no I/O.
+//!
+//! A [`Model`] checks a job once and lowers it to a [`Plan`]. The plan gives each choice a
+//! [`Generation`](inferry_generation::Generation) for the engine, and a [`Choice`] that turns the
+//! engine's steps into events.
+
+mod model;
+mod output;
+mod plan;
+mod template;
+mod validate;
+
+pub use model::{FILE_NAMES, Files, LoadError, Model, ModelOptions};
+pub use output::Choice;
+pub use plan::Plan;
+pub use validate::{invalid, limits, whole_in};

@@ -1,0 +1,87 @@
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Files, LoadError};
+use crate::validate::{Knobs, KnobsAsked};
+
+/// The names under which a chat template finds special tokens.
+const SPECIAL_TOKEN_NAMES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// What the optional files beside `tokenizer.json` say.
+pub(super) struct Config {
+    pub special_tokens: BTreeMap<&'static str, String>,
+    pub chat_template: Option<String>,
+    pub eos_ids: Vec<u32>,
+    pub defaults: Knobs,
+}
+
+impl Config {
+    pub fn read(files: &Files) -> Result<Self, LoadError> {
+        let tokenizer = json(files, "tokenizer_config.json")?;
+        let token_map = json(files, "special_tokens_map.json")?;
+        let generation = json(files, "generation_config.json")?;
+        let model = json(files, "config.json")?;
+
+        let special_tokens = SPECIAL_TOKEN_NAMES
+            .into_iter()
+            .filter_map(|name| {
+                let text = token_text(&tokenizer[name]).or(token_text(&token_map[name]))?;
+                Some((name, text.to_owned()))
+            })
+            .collect();
+
+        let chat_template = match files.get("chat_template.jinja") {
+            Some(bytes) => Some(text(bytes, "chat_template.jinja")?.to_owned()),
+            None => default_template(&tokenizer)
+                .or(default_template(&json(files, "chat_template.json")?)),
+        };
+
+        let eos_ids = [&generation, &model, &model["text_config"]]
+            .into_iter()
+            .flat_map(|config| one_or_many(&config["eos_token_id"]))
+            .filter_map(|id| u32::try_from(id.as_u64()?).ok())
+            .collect();
+
+        let unusable = |problem| LoadError::new("generation_config.json", problem);
+        let asked = Option::<KnobsAsked>::deserialize(&generation)
+            .map_err(|error| unusable(error.to_string()))?
+            .unwrap_or_default();
+        let defaults = asked.over(Knobs::OPENAI).map_err(|error| unusable(error.message))?;
+
+        Ok(Self { special_tokens, chat_template, eos_ids, defaults })
+    }
+}
+
+fn text<'a>(bytes: &'a [u8], name: &'static str) -> Result<&'a str, LoadError> {
+    let text = str::from_utf8(bytes).map_err(|error| LoadError::new(name, error))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
+}
+
+/// Null for a file that is absent.
+fn json(files: &Files, name: &'static str) -> Result<Value, LoadError> {
+    let Some(bytes) = files.get(name) else { return Ok(Value::Null) };
+    let text = text(bytes, name)?;
+    serde_json::from_str(text).or_else(|error| {
+        // Python writes these where JSON has no number, and some real config.json files hold one.
+        let mended = text.replace("-Infinity", "null").replace("Infinity", "null");
+        serde_json::from_str(&mended).map_err(|_| LoadError::new(name, error))
+    })
+}
+
+fn token_text(token: &Value) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
+}
+
+fn one_or_many(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// `chat_template` is a template, or a list of named ones.
+fn default_template(config: &Value) -> Option<String> {
+    let templates = &config["chat_template"];
+    let named = || one_or_many(templates).iter().find(|entry| entry["name"] == "default");
+    templates.as_str().or_else(|| named()?["template"].as_str()).map(str::to_owned)
+}

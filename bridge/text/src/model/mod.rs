@@ -1,0 +1,130 @@
+//! What a worker knows about its model, read once at start.
+
+mod config;
+mod spelling;
+mod tokenizer;
+mod vocabulary;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use inferry_generation::EngineInfo;
+use sha2::{Digest, Sha256};
+
+use crate::template::ChatTemplate;
+use crate::validate::Knobs;
+use config::Config;
+pub(crate) use tokenizer::Tokenizer;
+pub(crate) use vocabulary::{Piece, Vocabulary};
+
+/// The files that [`Model::load`] reads. Only the first must exist.
+pub const FILE_NAMES: [&str; 7] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "config.json",
+];
+
+/// File contents by name.
+pub type Files = BTreeMap<String, Vec<u8>>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{file}: {problem}")]
+pub struct LoadError {
+    file: &'static str,
+    problem: String,
+}
+
+impl LoadError {
+    pub(crate) fn new(file: &'static str, problem: impl ToString) -> Self {
+        Self { file, problem: problem.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ModelOptions {
+    pub name: String,
+    /// Tells two sets of weights apart in the fingerprint.
+    pub revision: Option<String>,
+    /// Replaces the template in the model's files.
+    pub chat_template: Option<String>,
+}
+
+pub struct Model {
+    name: String,
+    fingerprint: String,
+    pub(crate) engine: EngineInfo,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) vocabulary: Vocabulary,
+    pub(crate) template: Option<ChatTemplate>,
+    pub(crate) eos_ids: BTreeSet<u32>,
+    pub(crate) defaults: Knobs,
+}
+
+impl Model {
+    pub fn load(
+        files: &Files,
+        options: ModelOptions,
+        engine: EngineInfo,
+    ) -> Result<Self, LoadError> {
+        let tokenizer_json = files.get("tokenizer.json").ok_or_else(|| {
+            LoadError::new("tokenizer.json", "not found; transformers' `save_pretrained` writes it")
+        })?;
+        let tokenizer = Tokenizer::from_json(tokenizer_json)?;
+        let vocabulary = Vocabulary::new(&tokenizer, engine.vocab_size)?;
+        let config = Config::read(files)?;
+
+        let named_eos = config.special_tokens.get("eos_token").and_then(|text| tokenizer.id(text));
+        let eos_ids = (config.eos_ids.iter().chain(&named_eos).chain(&engine.eos_token_ids))
+            .copied()
+            .filter(|&id| vocabulary.is_engine_id(id))
+            .collect();
+
+        let source = options.chat_template.or(config.chat_template);
+        let settings = [&source, &options.revision].map(|text| text.as_deref().unwrap_or_default());
+        let texts = settings.into_iter().chain(config.special_tokens.values().map(String::as_str));
+        let fingerprint =
+            fingerprint(std::iter::once(tokenizer_json.as_slice()).chain(texts.map(str::as_bytes)));
+        let template =
+            source.map(|source| ChatTemplate::new(&source, config.special_tokens)).transpose()?;
+
+        Ok(Self {
+            name: options.name,
+            fingerprint,
+            engine,
+            tokenizer,
+            vocabulary,
+            template,
+            eos_ids,
+            defaults: config.defaults,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub fn context_length(&self) -> u32 {
+        self.engine.context_length
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+}
+
+fn fingerprint<'a>(parts: impl Iterator<Item = &'a [u8]>) -> String {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update((part.len() as u64).to_le_bytes());
+        hash.update(part);
+    }
+    let hex: String = hash.finalize().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+    format!("fp_{hex}")
+}

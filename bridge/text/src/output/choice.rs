@@ -1,0 +1,240 @@
+use std::collections::VecDeque;
+
+use inferry_generation::{Finish, Step, Token};
+use inferry_schemas::{Delta, ErrorKind, Event, FinishReason, JobError, Logprob, MatchedStop};
+
+use super::decoder::Decoder;
+use super::echo::Echo;
+use super::stops::StopScanner;
+use super::{JSON_BYTES_PER_BYTE, JSON_BYTES_PER_ID, Rules, logprobs};
+use crate::model::{Model, Piece};
+use crate::plan::Prompt;
+
+/// One choice of a job: steps in, events out. It reads one token at a time, so the answer does
+/// not depend on how the engine chunks them.
+///
+/// After each [`accept`](Self::accept), call [`next_event`](Self::next_event) until it has none.
+pub struct Choice<'a> {
+    model: &'a Model,
+    rules: &'a Rules,
+    prompt: &'a Prompt,
+    index: u32,
+    /// An event is closed once it has this many bytes.
+    event_size: usize,
+    echo: Option<Echo<'a>>,
+
+    unread: VecDeque<Token>,
+    /// How the choice ends if none of the unread tokens ends it.
+    end_after_unread: Option<FinishReason>,
+    token_count: u32,
+    cached_tokens: u32,
+    end: Option<End<'a>>,
+
+    decoder: Decoder,
+    /// Text on its way from the decoder to the stops.
+    decoded: String,
+    stops: StopScanner<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum End<'a> {
+    Eos,
+    StopToken(u32),
+    StopString(&'a str),
+    Other(FinishReason),
+}
+
+impl<'a> Choice<'a> {
+    pub(crate) fn new(
+        model: &'a Model,
+        rules: &'a Rules,
+        prompt: &'a Prompt,
+        index: u32,
+        max_frame_bytes: usize,
+    ) -> Self {
+        let drop_leading_space = rules.opens_text && model.vocabulary.pads_first_word;
+        Self {
+            model,
+            rules,
+            prompt,
+            index,
+            // The other half is room for the token that fills it.
+            event_size: (max_frame_bytes / 2).max(1),
+            echo: Echo::new(&model.vocabulary, rules, prompt),
+            unread: VecDeque::new(),
+            end_after_unread: None,
+            token_count: 0,
+            cached_tokens: 0,
+            end: None,
+            decoder: Decoder::new(rules.skip_special_tokens, drop_leading_space),
+            decoded: String::new(),
+            stops: StopScanner::new(&rules.stops, rules.keep_stop),
+        }
+    }
+
+    /// Takes the engine's next step. A finished choice reads only its cached count.
+    pub fn accept(&mut self, step: Step) -> Result<(), JobError> {
+        let Step { prompt, tokens, cached_tokens, finish } = step;
+        self.cached_tokens = self.cached_tokens.max(cached_tokens);
+        if let Some(echo) = self.echo.as_mut().filter(|echo| echo.awaits_scores())
+            && (prompt.is_some() || !tokens.is_empty() || finish.is_some())
+        {
+            echo.score(prompt)?;
+        }
+        if !self.is_finished() {
+            self.unread.extend(tokens);
+            self.end_after_unread = self.end_after_unread.or(finish.map(|finish| match finish {
+                Finish::Stop => FinishReason::Stop,
+                Finish::Length => FinishReason::Length,
+            }));
+        }
+        Ok(())
+    }
+
+    /// Makes the choice's next delta its last.
+    pub fn cancel(&mut self) {
+        self.echo.take_if(|echo| echo.awaits_scores());
+        self.end_after_unread.get_or_insert(FinishReason::Cancelled);
+    }
+
+    /// The next `prompt` or `delta`, if the steps so far give one.
+    pub fn next_event(&mut self) -> Result<Option<Event>, JobError> {
+        match &mut self.echo {
+            Some(echo) if echo.awaits_scores() => Ok(None),
+            Some(echo) => {
+                let piece = echo.next_piece(self.index, self.event_size)?;
+                self.echo.take_if(|_| !piece.more);
+                Ok(Some(Event::Prompt(piece)))
+            }
+            None if self.end.is_some() => Ok(None),
+            None => Ok(self.next_delta()?.map(Event::Delta)),
+        }
+    }
+
+    /// Whether the delta with the finish reason has been given out.
+    pub fn is_finished(&self) -> bool {
+        self.end.is_some()
+    }
+
+    /// Whether it ended where the engine, which sees no text, would go on.
+    pub fn hit_stop_string(&self) -> bool {
+        matches!(self.end, Some(End::StopString(_)))
+    }
+
+    pub fn token_count(&self) -> u32 {
+        self.token_count
+    }
+
+    pub(crate) fn cached_tokens(&self) -> u32 {
+        self.cached_tokens.min(self.prompt.ids.len() as u32)
+    }
+
+    fn next_delta(&mut self) -> Result<Option<Delta>, JobError> {
+        let mut delta = Delta::default();
+        delta.index = self.index;
+        let mut size = 0;
+        let end = loop {
+            if self.token_count == self.prompt.max_tokens {
+                break Some(End::Other(FinishReason::Length));
+            }
+            let Some(token) = self.unread.front() else {
+                break self.end_after_unread.map(End::Other);
+            };
+            if size >= self.event_size || self.must_wait_on(token.id) {
+                break None;
+            }
+            let (piece, logprob) = match self.look_up(token) {
+                Ok(found) => found,
+                // The good tokens go out first. The next call meets the bad one again.
+                Err(_) if !delta.token_ids.is_empty() => break None,
+                Err(error) => return Err(error),
+            };
+            size += JSON_BYTES_PER_ID + piece.bytes.len() * JSON_BYTES_PER_BYTE;
+            size += logprob.as_ref().map_or(0, logprobs::encoded_size);
+            delta.logprobs.extend(logprob);
+            if let Some(end) = self.read(token.id, piece, &mut delta) {
+                break Some(end);
+            }
+        };
+        if let Some(end) = end {
+            self.finish(end, &mut delta);
+        }
+        Ok((end.is_some() || !delta.token_ids.is_empty()).then_some(delta))
+    }
+
+    fn look_up(&self, token: &Token) -> Result<(&'a Piece, Option<Logprob>), JobError> {
+        let vocabulary = &self.model.vocabulary;
+        let piece = vocabulary.sampled(token.id)?;
+        let logprob = match (self.rules.logprobs, token.logprob) {
+            (None, _) => None,
+            (Some(_), Some(_)) => Some(logprobs::entry(token, vocabulary, self.rules)?),
+            (Some(_), None) => {
+                let message = format!("the engine sent the token id {} with no logprob", token.id);
+                return Err(JobError::new(ErrorKind::EngineFailed, message));
+            }
+        };
+        Ok((piece, logprob))
+    }
+
+    fn end_by_token(&self, id: u32) -> Option<End<'a>> {
+        if !self.rules.ignore_eos && self.model.eos_ids.contains(&id) {
+            Some(End::Eos)
+        } else {
+            self.rules.stop_token_ids.contains(&id).then_some(End::StopToken(id))
+        }
+    }
+
+    /// An ending token within `min_tokens` ends the choice only if the engine stops there anyway,
+    /// which its next message tells.
+    fn must_wait_on(&self, id: u32) -> bool {
+        self.token_count < self.rules.min_tokens
+            && self.unread.len() == 1
+            && self.end_after_unread.is_none()
+            && self.end_by_token(id).is_some()
+    }
+
+    /// Moves the first unread token into `delta`, and says whether it ends the choice.
+    fn read(&mut self, id: u32, piece: &Piece, delta: &mut Delta) -> Option<End<'a>> {
+        self.unread.pop_front();
+        self.token_count += 1;
+        delta.token_ids.push(id);
+
+        let engine_stopped =
+            self.unread.is_empty() && self.end_after_unread == Some(FinishReason::Stop);
+        let end = self.end_by_token(id).filter(|_| self.is_past_min_tokens() || engine_stopped);
+        match end {
+            Some(End::Eos) => return end,
+            Some(_) if !self.rules.keep_stop => return end,
+            _ => self.decoder.push(piece, &mut self.decoded),
+        }
+        self.release(delta).or(end)
+    }
+
+    /// Passes decoded text on to the answer, through the stops.
+    fn release(&mut self, delta: &mut Delta) -> Option<End<'a>> {
+        let stop = self.stops.push(&self.decoded, self.is_past_min_tokens(), &mut delta.text);
+        self.decoded.clear();
+        stop.map(End::StopString)
+    }
+
+    fn finish(&mut self, mut end: End<'a>, delta: &mut Delta) {
+        if !matches!(end, End::StopString(_)) {
+            self.decoder.finish(&mut self.decoded);
+            end = self.release(delta).unwrap_or(end);
+            self.stops.finish(&mut delta.text);
+        }
+        let (reason, matched_stop) = match end {
+            End::Eos => (FinishReason::Stop, None),
+            End::StopToken(id) => (FinishReason::Stop, Some(MatchedStop::TokenId(id))),
+            End::StopString(stop) => (FinishReason::Stop, Some(MatchedStop::Text(stop.to_owned()))),
+            End::Other(reason) => (reason, None),
+        };
+        (delta.finish_reason, delta.matched_stop) = (Some(reason), matched_stop);
+        self.unread = VecDeque::new();
+        self.end = Some(end);
+    }
+
+    fn is_past_min_tokens(&self) -> bool {
+        self.token_count > self.rules.min_tokens
+    }
+}

@@ -1,0 +1,35 @@
+//! Token ids to events: decoding, stops and logprobs.
+
+mod choice;
+mod decoder;
+mod echo;
+mod logprobs;
+mod stops;
+
+use std::collections::BTreeSet;
+
+pub use choice::Choice;
+pub(crate) use stops::StopString;
+
+/// The longest that one byte of text gets in JSON: `\u0000`.
+const JSON_BYTES_PER_BYTE: usize = 6;
+/// The longest that an id gets in a JSON list.
+const JSON_BYTES_PER_ID: usize = 11;
+
+/// How a job wants its tokens turned into an answer.
+pub(crate) struct Rules {
+    pub stops: Vec<StopString>,
+    pub stop_token_ids: BTreeSet<u32>,
+    /// The stop string, or the stop token's text, stays in the answer.
+    pub keep_stop: bool,
+    pub ignore_eos: bool,
+    pub min_tokens: u32,
+    pub skip_special_tokens: bool,
+    /// The answer is a text of its own, and does not carry on from the prompt's last word.
+    pub opens_text: bool,
+    /// How many alternatives go with each token's logprob.
+    pub logprobs: Option<u32>,
+    pub tokens_as_ids: bool,
+    pub echo: bool,
+    pub return_prompt_ids: bool,
+}

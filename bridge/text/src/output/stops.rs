@@ -1,0 +1,77 @@
+//! Stop strings in streamed text. Knuth-Morris-Pratt reads each byte once, and its state is the
+//! number of bytes to hold back, which a multi-pattern automaton does not tell.
+
+pub(crate) struct StopString {
+    text: String,
+    /// For each length of a partial match, the next shorter one that could still succeed.
+    fallback: Vec<usize>,
+}
+
+impl StopString {
+    /// `text` must not be empty.
+    pub fn new(text: &str) -> Self {
+        let mut stop = Self { text: text.to_owned(), fallback: vec![0, 0] };
+        let mut matched = 0;
+        for byte in text.bytes().skip(1) {
+            matched = stop.advance(matched, byte);
+            stop.fallback.push(matched);
+        }
+        stop
+    }
+
+    fn advance(&self, mut matched: usize, byte: u8) -> usize {
+        while self.text.as_bytes().get(matched) != Some(&byte) {
+            if matched == 0 {
+                return 0;
+            }
+            matched = self.fallback[matched];
+        }
+        matched + 1
+    }
+}
+
+pub(super) struct StopScanner<'a> {
+    /// Each stop, and how many of its bytes the text now ends in.
+    stops: Vec<(&'a StopString, usize)>,
+    keep_stop: bool,
+    held: String,
+}
+
+impl<'a> StopScanner<'a> {
+    pub fn new(stops: &'a [StopString], keep_stop: bool) -> Self {
+        Self { stops: stops.iter().map(|stop| (stop, 0)).collect(), keep_stop, held: String::new() }
+    }
+
+    /// Moves what is certain to be in the answer to `answer`. If `armed`, returns the stop that
+    /// ends first in `text`, and of those the longest.
+    pub fn push(&mut self, text: &str, armed: bool, answer: &mut String) -> Option<&'a str> {
+        let start = self.held.len();
+        self.held.push_str(text);
+        for (at, byte) in text.bytes().enumerate() {
+            let mut longest = "";
+            for (stop, matched) in &mut self.stops {
+                *matched = stop.advance(*matched, byte);
+                if *matched == stop.text.len() {
+                    if *matched > longest.len() {
+                        longest = &stop.text;
+                    }
+                    *matched = stop.fallback[*matched];
+                }
+            }
+            if armed && !longest.is_empty() {
+                let trimmed = if self.keep_stop { 0 } else { longest.len() };
+                self.held.truncate(start + at + 1 - trimmed);
+                self.finish(answer);
+                return Some(longest);
+            }
+        }
+        let possible_stop = self.stops.iter().map(|(_, matched)| *matched).max().unwrap_or(0);
+        let released = self.held.len() - if self.keep_stop { 0 } else { possible_stop };
+        answer.push_str(self.held.drain(..released).as_str());
+        None
+    }
+
+    pub fn finish(&mut self, answer: &mut String) {
+        answer.push_str(&std::mem::take(&mut self.held));
+    }
+}

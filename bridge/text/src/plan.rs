@@ -1,0 +1,76 @@
+use std::sync::Arc;
+
+use inferry_generation::{Generation, Sampling};
+use inferry_schemas::Usage;
+
+use crate::model::Model;
+use crate::output::{Choice, Rules};
+
+/// A job that is valid and tokenized: all that its engine calls and its choices need.
+pub struct Plan {
+    pub(crate) model: Arc<Model>,
+    pub(crate) prompts: Vec<Prompt>,
+    /// One for each sample of a prompt.
+    pub(crate) seeds: Vec<Option<i64>>,
+    pub(crate) sampling: Arc<Sampling>,
+    pub(crate) rules: Rules,
+    pub(crate) constraint_field: Option<&'static str>,
+    pub(crate) warnings: Vec<String>,
+}
+
+pub(crate) struct Prompt {
+    pub ids: Arc<[u32]>,
+    /// The caller's own text, if it is to be echoed.
+    pub text: Option<String>,
+    /// Cut to the room that this prompt leaves.
+    pub max_tokens: u32,
+}
+
+impl Plan {
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The job's field that holds its constraint.
+    pub fn constraint_field(&self) -> Option<&'static str> {
+        self.constraint_field
+    }
+
+    pub fn choice_count(&self) -> usize {
+        self.prompts.len() * self.seeds.len()
+    }
+
+    /// The engine call for a choice. `index` must be below [`Self::choice_count`].
+    pub fn generation(&self, index: usize) -> Generation {
+        let prompt = self.prompt(index);
+        Generation {
+            prompt: Arc::clone(&prompt.ids),
+            // To score a prompt, an engine must sample a token. The choice drops it.
+            max_tokens: prompt.max_tokens.max(1),
+            min_tokens: self.rules.min_tokens,
+            seed: self.seeds[index % self.seeds.len()],
+            sampling: Arc::clone(&self.sampling),
+        }
+    }
+
+    /// The state machine for a choice, whose events aim to encode to at most `max_frame_bytes`.
+    pub fn choice(&self, index: usize, max_frame_bytes: usize) -> Choice<'_> {
+        Choice::new(&self.model, &self.rules, self.prompt(index), index as u32, max_frame_bytes)
+    }
+
+    /// The counts of the job whose choices these are, in order.
+    pub fn usage(&self, choices: &[Choice]) -> Usage {
+        let mut usage = Usage::default();
+        usage.prompt_tokens = self.prompts.iter().map(|prompt| prompt.ids.len() as u64).sum();
+        usage.completion_tokens =
+            choices.iter().map(|choice| u64::from(choice.token_count())).sum();
+        // A prompt's later samples find it cached by the first, which is no saving to report.
+        let first_samples = choices.iter().step_by(self.seeds.len());
+        usage.cached_tokens = first_samples.map(|choice| u64::from(choice.cached_tokens())).sum();
+        usage
+    }
+
+    fn prompt(&self, index: usize) -> &Prompt {
+        &self.prompts[index / self.seeds.len()]
+    }
+}

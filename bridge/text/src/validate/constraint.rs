@@ -1,0 +1,100 @@
+//! The job's one constraint, in whichever of its five forms it came.
+
+use inferry_generation::Constraint;
+use inferry_schemas::{Job, JobError, JsonSchema, ResponseFormat, StructuredOutputs};
+use serde_json::{Map, Value};
+
+use super::check::{invalid, unsupported};
+
+/// The constraint, and the field that holds it.
+pub(super) fn find(job: &Job) -> Result<Option<(&'static str, Constraint)>, JobError> {
+    let mut found = Vec::new();
+    let mut add = |field, constraint: Option<Result<Constraint, String>>| {
+        found.extend(constraint.map(|constraint| (field, constraint)));
+    };
+    add("response_format", job.response_format.as_ref().and_then(response_format));
+    add("json_schema", job.json_schema.as_ref().map(schema));
+    add("regex", job.regex.as_deref().map(regex));
+    add("ebnf", job.ebnf.as_deref().map(grammar));
+    if let Some(outputs) = &job.structured_outputs {
+        check_options(outputs)?;
+        for constraint in structured_outputs(outputs) {
+            add("structured_outputs", constraint);
+        }
+    }
+
+    let mut found = found.into_iter();
+    match (found.next(), found.next()) {
+        (None, _) => Ok(None),
+        (Some((field, constraint)), None) => {
+            Ok(Some((field, constraint.map_err(|problem| invalid(field, problem))?)))
+        }
+        (Some((first, _)), Some((second, _))) => {
+            Err(invalid(second, format!("a job takes one constraint, and {first} has another")))
+        }
+    }
+}
+
+fn response_format(format: &ResponseFormat) -> Option<Result<Constraint, String>> {
+    match format {
+        ResponseFormat::Text => None,
+        ResponseFormat::JsonObject => Some(Ok(Constraint::JsonObject)),
+        ResponseFormat::JsonSchema { json_schema } => Some(schema(&json_schema.schema)),
+        _ => Some(Err("its type must be text, json_object or json_schema".to_owned())),
+    }
+}
+
+fn structured_outputs(outputs: &StructuredOutputs) -> [Option<Result<Constraint, String>>; 5] {
+    [
+        outputs.json.as_ref().map(schema),
+        (outputs.json_object == Some(true)).then_some(Ok(Constraint::JsonObject)),
+        outputs.regex.as_deref().map(regex),
+        outputs.grammar.as_deref().map(grammar),
+        outputs.choice.as_deref().map(choice),
+    ]
+}
+
+fn check_options(outputs: &StructuredOutputs) -> Result<(), JobError> {
+    match outputs.other.iter().find(|(_, value)| !value.is_null() && *value != false) {
+        Some((name, _)) => {
+            let problem = format!(
+                "`{name}` is not supported: use one of json, json_object, regex, choice and grammar"
+            );
+            Err(unsupported("structured_outputs", problem))
+        }
+        None => Ok(()),
+    }
+}
+
+fn schema(schema: &JsonSchema) -> Result<Constraint, String> {
+    match schema {
+        JsonSchema::Object(object) => serde_json::to_string(object),
+        JsonSchema::Text(text) => {
+            serde_json::from_str::<Map<String, Value>>(text).map(|_| text.clone())
+        }
+        _ => return Err("the schema must be an object, or a string holding one".to_owned()),
+    }
+    .map(Constraint::JsonSchema)
+    .map_err(|error| format!("the schema must be an object, or a string holding one: {error}"))
+}
+
+fn regex(pattern: &str) -> Result<Constraint, String> {
+    match pattern {
+        "" => Err("the regular expression must not be empty".to_owned()),
+        _ => Ok(Constraint::Regex(pattern.to_owned())),
+    }
+}
+
+fn grammar(rules: &str) -> Result<Constraint, String> {
+    match rules.trim() {
+        "" => Err("the grammar must not be empty".to_owned()),
+        _ => Ok(Constraint::Grammar(rules.to_owned())),
+    }
+}
+
+fn choice(choices: &[String]) -> Result<Constraint, String> {
+    match choices {
+        [] => Err("choice must list at least one string".to_owned()),
+        _ => Ok(Constraint::Choice(choices.to_vec())),
+    }
+}

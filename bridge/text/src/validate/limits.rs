@@ -1,0 +1,12 @@
+//! The bounds on a job that hold for every engine.
+
+/// `n`.
+pub const MAX_SAMPLES: u32 = 128;
+pub const MAX_PROMPTS: usize = 4096;
+/// Prompts times `n`.
+pub const MAX_CHOICES: usize = 16_384;
+pub const MAX_STOPS: usize = 256;
+pub const MAX_STOP_BYTES: usize = 4096;
+pub const MAX_STOP_TOKEN_IDS: usize = 1024;
+/// More are counted and not listed.
+pub const MAX_WARNINGS: usize = 32;

@@ -1,0 +1,106 @@
+//! Checks a job, once. Nothing after this has a default or a check of its own.
+
+mod check;
+mod constraint;
+mod knobs;
+pub mod limits;
+mod prompts;
+mod sampling;
+mod unused;
+
+use std::sync::Arc;
+
+use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Stop};
+
+use crate::model::Model;
+use crate::output::{Rules, StopString};
+use crate::plan::Plan;
+pub(crate) use check::Warnings;
+pub use check::{invalid, whole_in};
+pub(crate) use knobs::{Knobs, KnobsAsked};
+use limits::{MAX_SAMPLES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS, MAX_STOPS};
+
+impl Model {
+    /// Validates, renders and tokenizes a job. A long prompt makes this slow.
+    pub fn plan(self: &Arc<Self>, kind: JobKind, job: &Job) -> Result<Plan, JobError> {
+        let mut warnings = Warnings::default();
+        check_identity(self, job)?;
+        unused::check(job, kind, &mut warnings)?;
+        let rules = rules(self, job, kind)?;
+        let constraint = constraint::find(job)?;
+        let constraint_field = constraint.as_ref().map(|(field, _)| *field);
+        let sampling = sampling::sampling(self, job, &rules, constraint)?;
+        let samples = whole_in("n", job.n, 1..=MAX_SAMPLES)?.unwrap_or(1);
+        let seeds = sampling::seeds(job.seed, samples, &self.engine.capabilities, &mut warnings);
+        let prompts = prompts::prompts(self, job, kind, &rules, samples, &mut warnings)?;
+        Ok(Plan {
+            model: Arc::clone(self),
+            prompts,
+            seeds,
+            sampling: Arc::new(sampling),
+            rules,
+            constraint_field,
+            warnings: warnings.into_list(),
+        })
+    }
+}
+
+fn check_identity(model: &Model, job: &Job) -> Result<(), JobError> {
+    let (name, fingerprint) = (model.name(), model.fingerprint());
+    if let Some(asked) = job.model.as_deref().filter(|asked| *asked != name) {
+        let problem = format!("must be {name:?}, as in the subject, or unset; not {asked:?}");
+        return Err(invalid("model", problem));
+    }
+    if job.fingerprint.as_deref().is_some_and(|asked| asked != fingerprint) {
+        let message = format!(
+            "fingerprint: this worker's is {fingerprint}, so its tokenizer, template or revision \
+             is another"
+        );
+        return Err(
+            JobError::new(ErrorKind::FingerprintMismatch, message).with_param("fingerprint")
+        );
+    }
+    Ok(())
+}
+
+fn rules(model: &Model, job: &Job, kind: JobKind) -> Result<Rules, JobError> {
+    let (_, keep_stop) = check::either(
+        ("no_stop_trim", job.no_stop_trim),
+        ("include_stop_str_in_output", job.include_stop_str_in_output),
+    )?;
+    let stop_token_ids = job.stop_token_ids.as_deref().unwrap_or_default();
+    match stop_token_ids.len() {
+        ..=MAX_STOP_TOKEN_IDS => model.vocabulary.check_given(stop_token_ids),
+        count => Err(format!("a job takes at most {MAX_STOP_TOKEN_IDS} of them, not {count}")),
+    }
+    .map_err(|problem| invalid("stop_token_ids", problem))?;
+
+    Ok(Rules {
+        stops: stops(job.stop.as_ref().map_or(&[], Stop::as_slice))?,
+        stop_token_ids: stop_token_ids.iter().copied().collect(),
+        keep_stop: keep_stop == Some(true),
+        ignore_eos: job.ignore_eos == Some(true),
+        min_tokens: whole_in("min_tokens", job.min_tokens, 0..=u32::MAX)?.unwrap_or(0),
+        skip_special_tokens: job.skip_special_tokens != Some(false),
+        opens_text: kind == JobKind::Chat && job.continue_final_message != Some(true),
+        logprobs: sampling::logprobs(job, kind, model.engine.capabilities.max_top_logprobs)?,
+        tokens_as_ids: job.return_tokens_as_token_ids == Some(true),
+        echo: job.echo == Some(true),
+        return_prompt_ids: job.return_token_ids == Some(true),
+    })
+}
+
+fn stops(stops: &[String]) -> Result<Vec<StopString>, JobError> {
+    if stops.len() > MAX_STOPS {
+        let problem = format!("a job takes at most {MAX_STOPS} stop strings, not {}", stops.len());
+        return Err(invalid("stop", problem));
+    }
+    let compile = |stop: &String| match stop.len() {
+        1..=MAX_STOP_BYTES => Ok(StopString::new(stop)),
+        length => {
+            let problem = format!("each must have 1 to {MAX_STOP_BYTES} bytes, not {length}");
+            Err(invalid("stop", problem))
+        }
+    };
+    stops.iter().map(compile).collect()
+}

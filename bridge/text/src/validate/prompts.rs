@@ -1,0 +1,139 @@
+//! The job's prompts as token ids, each with the room that it leaves.
+
+use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Prompt as Given};
+
+use super::check::{Warnings, either, invalid, unsupported, whole_in};
+use super::limits::{MAX_CHOICES, MAX_PROMPTS};
+use crate::model::Model;
+use crate::output::Rules;
+use crate::plan::Prompt;
+
+const DEFAULT_COMPLETION_TOKENS: u32 = 16;
+
+enum Source<'a> {
+    Rendered(String),
+    Text(&'a str),
+    Ids(&'a [u32]),
+}
+
+pub(super) fn prompts(
+    model: &Model,
+    job: &Job,
+    kind: JobKind,
+    rules: &Rules,
+    samples: u32,
+    warnings: &mut Warnings,
+) -> Result<Vec<Prompt>, JobError> {
+    let max_tokens = max_tokens(job, kind, rules)?;
+    let (field, sources) = match kind {
+        JobKind::Completion => ("prompt", completion_sources(job, samples)?),
+        _ => ("messages", vec![Source::Rendered(render(model, job, warnings)?)]),
+    };
+    let count = sources.len();
+    let mut prompts = Vec::with_capacity(count);
+    for (at, source) in sources.into_iter().enumerate() {
+        let name = if count == 1 { "the prompt".to_owned() } else { format!("prompt {at}") };
+        let ids =
+            ids(model, &source).map_err(|problem| invalid(field, format!("{name} {problem}")))?;
+        let room = room(model, ids.len(), rules.min_tokens, field, &name)?;
+        let text = match source {
+            Source::Text(text) if rules.echo => Some(text.to_owned()),
+            _ => None,
+        };
+        prompts.push(Prompt { ids: ids.into(), text, max_tokens: max_tokens.min(room) });
+    }
+    Ok(prompts)
+}
+
+fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32, JobError> {
+    let (field, asked) = either(
+        ("max_tokens", job.max_tokens),
+        ("max_completion_tokens", job.max_completion_tokens),
+    )?;
+    if asked == Some(0) && !rules.echo {
+        return Err(invalid(field, "must be 1 or more; 0 is for a completion with `echo`"));
+    }
+    let default = if kind == JobKind::Completion { DEFAULT_COMPLETION_TOKENS } else { u32::MAX };
+    let max_tokens = whole_in(field, asked, u32::from(!rules.echo)..=u32::MAX)?.unwrap_or(default);
+    if rules.min_tokens > max_tokens {
+        let problem = format!("must be at most {field}, {max_tokens}, not {}", rules.min_tokens);
+        return Err(invalid("min_tokens", problem));
+    }
+    Ok(max_tokens)
+}
+
+fn render(model: &Model, job: &Job, warnings: &mut Warnings) -> Result<String, JobError> {
+    let problem = "the model has no chat template: send a completion, or start the worker with \
+                   --chat-template";
+    model.template.as_ref().ok_or_else(|| unsupported("messages", problem))?.render(job, warnings)
+}
+
+fn completion_sources(job: &Job, samples: u32) -> Result<Vec<Source<'_>>, JobError> {
+    let sources: Vec<Source> = match &job.prompt {
+        Some(Given::Text(text)) => vec![Source::Text(text)],
+        Some(Given::TokenIds(ids)) => vec![Source::Ids(ids)],
+        Some(Given::Texts(texts)) => texts.iter().map(|text| Source::Text(text)).collect(),
+        Some(Given::TokenIdLists(lists)) => lists.iter().map(|ids| Source::Ids(ids)).collect(),
+        _ => Vec::new(),
+    };
+    match sources.len() {
+        0 => Err(invalid("prompt", "a completion needs a string, token ids, or a list of either")),
+        count if count > MAX_PROMPTS => Err(invalid(
+            "prompt",
+            format!("a job takes at most {MAX_PROMPTS} prompts, not {count}"),
+        )),
+        count if count * samples as usize > MAX_CHOICES => {
+            let problem =
+                format!("prompts × n may be {MAX_CHOICES} at most, not {count} × {samples}");
+            Err(invalid("n", problem))
+        }
+        _ => Ok(sources),
+    }
+}
+
+fn ids(model: &Model, source: &Source) -> Result<Vec<u32>, String> {
+    let mut ids = match source {
+        Source::Rendered(text) => encode(model, text)?,
+        Source::Text("") => Vec::new(),
+        Source::Text(text) => encode(model, text)?,
+        Source::Ids(ids) => ids.to_vec(),
+    };
+    if ids.is_empty() {
+        return Err("is empty, and needs at least one token".to_owned());
+    }
+    if matches!(source, Source::Text(_)) {
+        model.tokenizer.ensure_bos(&mut ids);
+    }
+    model.vocabulary.check_given(&ids).map_err(|problem| format!("can't be used: {problem}"))?;
+    Ok(ids)
+}
+
+fn encode(model: &Model, text: &str) -> Result<Vec<u32>, String> {
+    match model.vocabulary.unspellable(text) {
+        Some(character) => {
+            Err(format!("the model has no token for U+{:04X}, so remove it", u32::from(character)))
+        }
+        None => model.tokenizer.encode(text),
+    }
+    .map_err(|cause| format!("can't be tokenized: {cause}"))
+}
+
+/// How many tokens the context has left after the prompt.
+fn room(
+    model: &Model,
+    length: usize,
+    min_tokens: u32,
+    field: &str,
+    name: &str,
+) -> Result<u32, JobError> {
+    let context = model.context_length();
+    let room = context.saturating_sub(u32::try_from(length).unwrap_or(u32::MAX));
+    let (field, problem) = match room {
+        0 => (field, "it must leave room for at least one more".to_owned()),
+        _ if room < min_tokens => ("min_tokens", format!("at most {room} fit, not {min_tokens}")),
+        _ => return Ok(room),
+    };
+    let message =
+        format!("{field}: {name} has {length} tokens and the context holds {context}: {problem}");
+    Err(JobError::new(ErrorKind::ContextExceeded, message).with_param(field))
+}

@@ -1,0 +1,150 @@
+//! What the engine is asked to do.
+
+use inferry_generation::{Capabilities, Constraint, Sampling};
+use inferry_schemas::{Job, JobError, JobKind, Logprobs};
+
+use super::check::{Warnings, invalid, unsupported, whole_in};
+use super::knobs::{Knobs, KnobsAsked};
+use crate::model::Model;
+use crate::output::Rules;
+
+/// `logprobs` and `top_logprobs` as one count of alternatives.
+pub(super) fn logprobs(job: &Job, kind: JobKind, most: u32) -> Result<Option<u32>, JobError> {
+    match (kind, job.logprobs) {
+        (JobKind::Completion, None | Some(Logprobs::Enabled(false))) => Ok(None),
+        (JobKind::Completion, Some(Logprobs::Top(count))) => {
+            whole_in("logprobs", Some(count), 0..=most)
+        }
+        (JobKind::Completion, _) => {
+            Err(invalid("logprobs", format!("in a completion it is a number from 0 to {most}")))
+        }
+        (_, Some(Logprobs::Enabled(true))) => {
+            whole_in("top_logprobs", job.top_logprobs.or(Some(0)), 0..=most)
+        }
+        (_, None | Some(Logprobs::Enabled(false))) => {
+            match whole_in("top_logprobs", job.top_logprobs, 0..=most)? {
+                None | Some(0) => Ok(None),
+                Some(_) => Err(invalid("top_logprobs", "it needs `logprobs` to be true")),
+            }
+        }
+        _ => Err(invalid("logprobs", "in a chat it is a bool, and `top_logprobs` is the number")),
+    }
+}
+
+pub(super) fn sampling(
+    model: &Model,
+    job: &Job,
+    rules: &Rules,
+    constraint: Option<(&str, Constraint)>,
+) -> Result<Sampling, JobError> {
+    let capabilities = &model.engine.capabilities;
+    if let Some((field, _)) = constraint {
+        check_constraint(field, rules, capabilities)?;
+    }
+    let Knobs {
+        temperature,
+        top_p,
+        top_k,
+        min_p,
+        frequency_penalty,
+        presence_penalty,
+        repetition_penalty,
+    } = KnobsAsked::from(job).over(model.defaults)?;
+    Ok(Sampling {
+        temperature,
+        top_p,
+        top_k,
+        min_p,
+        frequency_penalty,
+        presence_penalty,
+        repetition_penalty,
+        logit_bias: logit_bias(model, job)?,
+        stop_token_ids: engine_stop_ids(model, rules)?,
+        ignore_eos: rules.ignore_eos,
+        constraint: constraint.map(|(_, constraint)| constraint),
+        logprobs: rules.logprobs,
+        prompt_logprobs: rules.logprobs.filter(|_| rules.echo),
+    })
+}
+
+fn check_constraint(
+    field: &str,
+    rules: &Rules,
+    capabilities: &Capabilities,
+) -> Result<(), JobError> {
+    // Engines take these pairs, then end early or run on past the match.
+    let clash = format!("it can't be combined with {field}, which decides where the answer ends");
+    if !capabilities.constraints {
+        Err(unsupported(field, format!("{} takes no constraint", capabilities.engine)))
+    } else if rules.min_tokens > 0 {
+        Err(unsupported("min_tokens", clash))
+    } else if rules.ignore_eos {
+        Err(unsupported("ignore_eos", clash))
+    } else {
+        Ok(())
+    }
+}
+
+fn logit_bias(model: &Model, job: &Job) -> Result<Vec<(u32, f32)>, JobError> {
+    let Some(biases) = &job.logit_bias else { return Ok(Vec::new()) };
+    let Capabilities { engine, max_logit_bias, .. } = model.engine.capabilities;
+    let check = |(key, &bias): (&String, &f64)| {
+        // Only one spelling of each id, or "7" and "07" would overwrite each other.
+        let id = (key.parse::<u32>().ok().filter(|id| id.to_string() == *key))
+            .ok_or_else(|| format!("each key must be a token id in decimal, not {key:?}"))?;
+        model.vocabulary.check_given(&[id])?;
+        if !(-100.0..=100.0).contains(&bias) {
+            return Err(format!("each bias must be from -100 to 100, not {bias:?}"));
+        }
+        Ok((id, bias as f32))
+    };
+    if biases.len() > max_logit_bias {
+        Err(format!("{engine} takes at most {max_logit_bias} entries, not {}", biases.len()))
+    } else {
+        biases.iter().map(check).collect()
+    }
+    .map_err(|problem| invalid("logit_bias", problem))
+}
+
+/// The engine must know every ending token, to hold it back for `min_tokens`.
+fn engine_stop_ids(model: &Model, rules: &Rules) -> Result<Vec<u32>, JobError> {
+    let Capabilities { engine, max_masked_tokens, .. } = model.engine.capabilities;
+    let room = max_masked_tokens.saturating_sub(model.eos_ids.len());
+    if rules.min_tokens > 0 && rules.stop_token_ids.len() > room {
+        let problem = format!("with min_tokens, {engine} takes at most {room} of them");
+        return Err(invalid("stop_token_ids", problem));
+    }
+    let mut ids = rules.stop_token_ids.clone();
+    if !rules.ignore_eos {
+        ids.extend(model.eos_ids.iter().filter(|id| !model.engine.eos_token_ids.contains(id)));
+    }
+    Ok(ids.into_iter().collect())
+}
+
+/// The seed of each sample.
+pub(super) fn seeds(
+    seed: Option<i64>,
+    samples: u32,
+    capabilities: &Capabilities,
+    warnings: &mut Warnings,
+) -> Vec<Option<i64>> {
+    let Capabilities { engine, seeds, unset_seed, .. } = capabilities;
+    let (least, most) = (*seeds.start(), *seeds.end());
+    let mut change = None;
+    let mut for_engine = |seed: i64| {
+        if Some(seed) == *unset_seed {
+            change = Some(format!("reads the seed {seed} as none, so that sample is not seeded"));
+            None
+        } else if seeds.contains(&seed) {
+            Some(seed)
+        } else {
+            change = Some(format!("takes seeds from {least} to {most}, and got the low bits"));
+            Some(seed & most)
+        }
+    };
+    let chosen = (0..samples).map(|sample| for_engine(seed?.wrapping_add(sample.into()))).collect();
+    if let Some(change) = change {
+        warnings.add(format!("`seed`: {engine} {change}"));
+    }
+    chosen
+}

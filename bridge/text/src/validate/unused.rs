@@ -1,0 +1,146 @@
+//! Fields that the worker does not act on: each is accepted, warned of or refused.
+
+use inferry_schemas::{Job, JobError, JobKind};
+use serde_json::{Value, json};
+
+use super::check::{Warnings, invalid, unsupported};
+
+/// They have no effect on the answer.
+const ACCEPTED: [&str; 11] = [
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "rid",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "stream_options",
+    "user",
+];
+
+/// They change the answer in OpenAI, vLLM or SGLang, unless they are false or empty.
+const REFUSED: [&str; 50] = [
+    "allowed_token_ids",
+    "audio",
+    "audio_data",
+    "bad_words",
+    "cache_salt",
+    "chat_template",
+    "custom_logit_processor",
+    "custom_params",
+    "documents",
+    "ec_transfer_params",
+    "extra_key",
+    "functions",
+    "guided_choice",
+    "guided_decoding_backend",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
+    "guided_whitespace_pattern",
+    "image_data",
+    "input_ids",
+    "kv_transfer_params",
+    "lease_ms",
+    "logits_processors",
+    "logprob_token_ids",
+    "lora_path",
+    "lora_request",
+    "max_new_tokens",
+    "media_io_kwargs",
+    "min_new_tokens",
+    "mm_processor_kwargs",
+    "prompt_embeds",
+    "prompt_logprobs",
+    "reasoning",
+    "repetition_detection",
+    "resume",
+    "return_prompt_text",
+    "return_routed_experts",
+    "return_token_offsets",
+    "sampling_seed",
+    "session_params",
+    "stop_regex",
+    "structural_tag",
+    "suffix",
+    "thinking_token_budget",
+    "truncate_prompt_tokens",
+    "use_beam_search",
+    "video_data",
+    "vllm_xargs",
+    "watermarking",
+    "web_search_options",
+];
+
+/// For other fields of that sort, the one value that says what the worker does anyway.
+fn only_value(name: &str, job: &Job, kind: JobKind) -> Option<Value> {
+    Some(match name {
+        "add_generation_prompt" => json!(job.continue_final_message != Some(true)),
+        "add_special_tokens" => json!(kind == JobKind::Completion),
+        "best_of" => json!(job.n.unwrap_or(1)),
+        "function_call" => json!("none"),
+        "include_reasoning" | "separate_reasoning" | "stream_reasoning" => json!(true),
+        "length_penalty" => json!(1),
+        "modalities" => json!(["text"]),
+        "priority" => json!(0),
+        "verbosity" => json!("medium"),
+        _ => return None,
+    })
+}
+
+pub(super) fn check(job: &Job, kind: JobKind, warnings: &mut Warnings) -> Result<(), JobError> {
+    check_kind(job, kind)?;
+    if job.tools.as_ref().is_some_and(|tools| !tools.is_empty()) {
+        return Err(unsupported("tools", "tool calls are not supported: leave it out"));
+    }
+    if job.tool_choice.as_ref().is_some_and(|choice| choice != "none" && choice != "auto") {
+        return Err(unsupported("tool_choice", r#"with no tools, it must be "none" or "auto""#));
+    }
+    if job.return_hidden_states == Some(true) {
+        return Err(unsupported(
+            "return_hidden_states",
+            "the engine does not report hidden states",
+        ));
+    }
+    for (name, value) in job.other.iter().filter(|(_, value)| !value.is_null()) {
+        if let Some(only) = only_value(name, job, kind) {
+            if *value != only && (only.as_f64().is_none() || only.as_f64() != value.as_f64()) {
+                return Err(unsupported(name, format!("only {only} is supported here")));
+            }
+        } else if REFUSED.contains(&name.as_str()) {
+            if !is_off(value) {
+                let problem = "it would change the answer, and is not supported: leave it out";
+                return Err(unsupported(name, problem));
+            }
+        } else if !ACCEPTED.contains(&name.as_str()) {
+            warnings.add(format!("the unknown field `{name:.100}` is ignored"));
+        }
+    }
+    Ok(())
+}
+
+fn is_off(value: &Value) -> bool {
+    *value == false || *value == "" || *value == json!([]) || *value == json!({})
+}
+
+fn check_kind(job: &Job, kind: JobKind) -> Result<(), JobError> {
+    let foreign: &[(&str, bool)] = match kind {
+        JobKind::Completion => &[
+            ("messages", job.messages.is_some()),
+            ("top_logprobs", job.top_logprobs.is_some_and(|count| count != 0)),
+            ("reasoning_effort", job.reasoning_effort.is_some()),
+            ("chat_template_kwargs", job.chat_template_kwargs.iter().flatten().next().is_some()),
+            ("continue_final_message", job.continue_final_message == Some(true)),
+        ],
+        _ => &[("prompt", job.prompt.is_some()), ("echo", job.echo == Some(true))],
+    };
+    match foreign.iter().find(|(_, is_set)| *is_set) {
+        Some((field, _)) => {
+            let kind = kind.as_str();
+            Err(invalid(field, format!("a {kind} job can't have it: check the job's subject")))
+        }
+        None => Ok(()),
+    }
+}

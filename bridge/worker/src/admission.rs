@@ -1,0 +1,91 @@
+//! The bounds on what a worker holds and runs at once.
+
+use std::sync::Arc;
+
+use inferry_schemas::{ErrorKind, JobError};
+use tokio::sync::{AcquireError, Semaphore, SemaphorePermit};
+
+use crate::Config;
+
+const MAX_JOB_BYTES: usize = 32 << 20;
+/// The bodies of all jobs that have not started yet.
+const MAX_WAITING_BYTES: usize = 256 << 20;
+/// A job this small takes a few milliseconds to tokenize.
+const SMALL_JOB_BYTES: usize = 16 << 10;
+
+/// The right to run one engine call.
+pub(crate) type Slot<'a> = SemaphorePermit<'a>;
+
+pub(crate) struct Admission {
+    slots: Semaphore,
+    jobs: Semaphore,
+    waiting_bytes: Semaphore,
+    small_job_threads: Arc<Semaphore>,
+    large_job_threads: Arc<Semaphore>,
+}
+
+/// A job's place in the worker.
+pub(crate) struct Ticket<'a> {
+    _job: SemaphorePermit<'a>,
+    waiting_bytes: Option<SemaphorePermit<'a>>,
+}
+
+impl Ticket<'_> {
+    pub fn leave_queue(&mut self) {
+        self.waiting_bytes = None;
+    }
+}
+
+impl Admission {
+    pub fn new(config: &Config) -> Self {
+        let slots = config.max_concurrency as usize;
+        // One core is left for the streams.
+        let threads =
+            std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
+        Self {
+            slots: Semaphore::new(slots),
+            jobs: Semaphore::new(slots + config.max_queue as usize),
+            waiting_bytes: Semaphore::new(MAX_WAITING_BYTES),
+            small_job_threads: Arc::new(Semaphore::new(threads)),
+            large_job_threads: Arc::new(Semaphore::new(threads)),
+        }
+    }
+
+    pub fn enter(&self, job_bytes: usize) -> Result<Ticket<'_>, JobError> {
+        if job_bytes > MAX_JOB_BYTES {
+            let message = format!("a job may have {MAX_JOB_BYTES} bytes at most, not {job_bytes}");
+            return Err(JobError::new(ErrorKind::TooLarge, message));
+        }
+        match (self.jobs.try_acquire(), self.waiting_bytes.try_acquire_many(job_bytes as u32)) {
+            (Ok(job), Ok(bytes)) => Ok(Ticket { _job: job, waiting_bytes: Some(bytes) }),
+            _ => Err(JobError::new(ErrorKind::Overloaded, "the worker's queue is full: retry")),
+        }
+    }
+
+    /// Waits for a free slot, first come first served.
+    pub async fn slot(&self) -> Result<Slot<'_>, JobError> {
+        self.slots.acquire().await.map_err(closed)
+    }
+
+    /// Runs CPU-bound work away from the streams. Small jobs don't wait for large ones.
+    pub async fn compute<T: Send + 'static>(
+        &self,
+        job_bytes: usize,
+        work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
+    ) -> Result<T, JobError> {
+        let threads = match job_bytes {
+            ..=SMALL_JOB_BYTES => &self.small_job_threads,
+            _ => &self.large_job_threads,
+        };
+        let thread = Arc::clone(threads).acquire_owned().await.map_err(closed)?;
+        let task = tokio::task::spawn_blocking(move || {
+            let _thread = thread;
+            work()
+        });
+        task.await.map_err(|_| JobError::new(ErrorKind::Internal, "preparing the job failed"))?
+    }
+}
+
+fn closed(error: AcquireError) -> JobError {
+    JobError::new(ErrorKind::Internal, error.to_string())
+}

@@ -1,0 +1,24 @@
+use serde::{Deserialize, Serialize};
+
+/// A message to a running job's `control` subject, in JSON.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(tag = "op", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Control {
+    /// Aborts the engine's calls. Open choices finish as `cancelled`, and `done` follows.
+    Cancel,
+}
+
+/// One worker's reply on the `models` subject, in JSON.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[non_exhaustive]
+pub struct ServedModel {
+    /// The model's name.
+    pub model: String,
+    /// The worker's id.
+    pub worker: String,
+    /// A hash of the tokenizer, the chat template and the revision.
+    pub fingerprint: String,
+    /// The most tokens that a prompt and its answer may have together.
+    pub context_length: u32,
+}

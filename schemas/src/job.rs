@@ -1,0 +1,216 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use serde_with::skip_serializing_none;
+
+use crate::{JsonSchema, Message, ResponseFormat, StructuredOutputs};
+
+/// Which of a model's two subjects a job goes to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum JobKind {
+    /// `messages`, rendered by the model's chat template.
+    Chat,
+    /// A `prompt`, continued as it is.
+    Completion,
+}
+
+impl JobKind {
+    /// The kind's token in a subject.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Chat => "chat",
+            Self::Completion => "completion",
+        }
+    }
+}
+
+/// An OpenAI chat or completion request, with a few more fields. `null` means unset.
+// Whole numbers are all `i64`, so that -1 is answered with the field's range and not a type's.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(expecting = "a JSON object")]
+#[non_exhaustive]
+pub struct Job {
+    /// If set, it must be the model that the subject names.
+    pub model: Option<String>,
+    /// Answer with a stream of frames, not one `result`.
+    pub stream: Option<bool>,
+
+    /// Chat: the conversation.
+    pub messages: Option<Vec<Message>>,
+    /// Chat: the tools that the model may call, in OpenAI's form.
+    pub tools: Option<Vec<Value>>,
+    /// Chat: which tool to call, in OpenAI's form.
+    pub tool_choice: Option<Value>,
+    /// Chat: whether an answer may hold several calls.
+    pub parallel_tool_calls: Option<bool>,
+    /// Chat: passed to the template under this name.
+    pub reasoning_effort: Option<String>,
+    /// Chat: more variables for the template.
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+    /// Chat: go on with the last message, and do not open a new one.
+    pub continue_final_message: Option<bool>,
+    /// Chat: how many alternatives to report for each token.
+    pub top_logprobs: Option<i64>,
+
+    /// Completion: what to continue.
+    pub prompt: Option<Prompt>,
+    /// Completion: send the prompt back first, with its logprobs if those are asked for.
+    pub echo: Option<bool>,
+
+    /// A bool for a chat; the number of alternatives for a completion.
+    pub logprobs: Option<Logprobs>,
+    /// The most tokens in a choice. Unset: the rest of the context for a chat, 16 for a completion.
+    pub max_tokens: Option<i64>,
+    /// Another name for `max_tokens`.
+    pub max_completion_tokens: Option<i64>,
+    /// Nothing but the token limit ends a choice within this many tokens.
+    pub min_tokens: Option<i64>,
+    /// Choices for each prompt.
+    pub n: Option<i64>,
+    /// Sample `i` of each prompt is seeded with `seed + i`.
+    pub seed: Option<i64>,
+    /// 0 to 2; 0 is greedy.
+    pub temperature: Option<f64>,
+    /// Above 0, up to 1.
+    pub top_p: Option<f64>,
+    /// 0 and -1 turn it off.
+    pub top_k: Option<i64>,
+    /// 0 to 1.
+    pub min_p: Option<f64>,
+    /// -2 to 2.
+    pub frequency_penalty: Option<f64>,
+    /// -2 to 2.
+    pub presence_penalty: Option<f64>,
+    /// Above 0; 1 turns it off.
+    pub repetition_penalty: Option<f64>,
+    /// From token id, in decimal, to a bias of -100 to 100.
+    pub logit_bias: Option<BTreeMap<String, f64>>,
+    /// Text that ends a choice.
+    pub stop: Option<Stop>,
+    /// Tokens that end a choice.
+    pub stop_token_ids: Option<Vec<u32>>,
+    /// Go on past the model's end-of-sequence tokens.
+    pub ignore_eos: Option<bool>,
+    /// Keep the stop string, or the stop token's text, in the answer.
+    pub no_stop_trim: Option<bool>,
+    /// Another name for `no_stop_trim`.
+    pub include_stop_str_in_output: Option<bool>,
+    /// Leave special tokens out of the text. True unless set.
+    pub skip_special_tokens: Option<bool>,
+    /// Send the prompt's ids in a `prompt` frame.
+    pub return_token_ids: Option<bool>,
+    /// Write each logprob's `token` as `token_id:N`.
+    pub return_tokens_as_token_ids: Option<bool>,
+    /// Report the model's hidden states.
+    pub return_hidden_states: Option<bool>,
+
+    /// A constraint, in OpenAI's form. A job takes at most one constraint.
+    pub response_format: Option<ResponseFormat>,
+    /// A constraint: JSON that fits this schema.
+    pub json_schema: Option<JsonSchema>,
+    /// A constraint: text that matches this regular expression.
+    pub regex: Option<String>,
+    /// A constraint: text that fits this grammar.
+    pub ebnf: Option<String>,
+    /// A constraint, in vLLM's form.
+    pub structured_outputs: Option<StructuredOutputs>,
+
+    /// Ends the job with a 504 after this long. Without `stream`, ten minutes unless set.
+    pub timeout_ms: Option<i64>,
+    /// The `id` of the answer.
+    pub job_id: Option<String>,
+    /// A worker with another fingerprint refuses the job with a 409.
+    pub fingerprint: Option<String>,
+
+    /// Every other field. A worker accepts it, warns of it or refuses it.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
+}
+
+impl Job {
+    /// A chat job.
+    pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
+        Self { messages: Some(messages.into_iter().collect()), ..Self::default() }
+    }
+
+    /// A completion job.
+    pub fn completion(prompt: impl Into<Prompt>) -> Self {
+        Self { prompt: Some(prompt.into()), ..Self::default() }
+    }
+
+    /// A completion if the job has a `prompt` and no `messages`, else a chat.
+    pub fn kind(&self) -> JobKind {
+        match (&self.prompt, &self.messages) {
+            (Some(_), None) => JobKind::Completion,
+            _ => JobKind::Chat,
+        }
+    }
+}
+
+/// One prompt or several, as text or as token ids.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+#[non_exhaustive]
+pub enum Prompt {
+    /// One prompt, which the worker tokenizes.
+    Text(String),
+    /// One prompt, which reaches the engine as it is.
+    TokenIds(Vec<u32>),
+    /// Several texts.
+    Texts(Vec<String>),
+    /// Several lists of ids.
+    TokenIdLists(Vec<Vec<u32>>),
+}
+
+impl From<&str> for Prompt {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
+}
+
+impl From<String> for Prompt {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<Vec<u32>> for Prompt {
+    fn from(ids: Vec<u32>) -> Self {
+        Self::TokenIds(ids)
+    }
+}
+
+/// The `logprobs` field, whose type depends on the job's kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(untagged, expecting = "expected a bool for a chat, or a whole number for a completion")]
+#[non_exhaustive]
+pub enum Logprobs {
+    /// For a chat.
+    Enabled(bool),
+    /// For a completion. 0 gives the sampled token's logprob alone.
+    Top(i64),
+}
+
+/// One stop string or several.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+#[non_exhaustive]
+pub enum Stop {
+    /// One.
+    One(String),
+    /// Several.
+    Many(Vec<String>),
+}
+
+impl Stop {
+    /// The strings, however they were written.
+    pub fn as_slice(&self) -> &[String] {
+        match self {
+            Self::One(stop) => std::slice::from_ref(stop),
+            Self::Many(stops) => stops,
+        }
+    }
+}

@@ -1,0 +1,73 @@
+use std::fmt::Write as _;
+use std::str::FromStr;
+
+use crate::JobKind;
+
+/// The names of a fleet's subjects, which all lie under `<prefix>.v1`. The default prefix is `llm`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subjects {
+    prefix: String,
+}
+
+/// A prefix that NATS would refuse or misread.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is no subject prefix: use letters, digits, `-` and `_`, in words joined by dots")]
+pub struct InvalidPrefix(String);
+
+impl Default for Subjects {
+    fn default() -> Self {
+        Self { prefix: "llm".to_owned() }
+    }
+}
+
+impl FromStr for Subjects {
+    type Err = InvalidPrefix;
+
+    fn from_str(prefix: &str) -> Result<Self, InvalidPrefix> {
+        let is_word_byte = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if prefix.split('.').all(|word| !word.is_empty() && word.bytes().all(is_word_byte)) {
+            Ok(Self { prefix: prefix.to_owned() })
+        } else {
+            Err(InvalidPrefix(prefix.to_owned()))
+        }
+    }
+}
+
+impl Subjects {
+    /// The prefix, without `.v1`.
+    pub fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    /// Where jobs of this kind for this model go.
+    pub fn job(&self, kind: JobKind, model: &str) -> String {
+        format!("{}.v1.{}.{}", self.prefix, kind.as_str(), escape(model))
+    }
+
+    /// Where one running job's control messages go.
+    pub fn control(&self, worker: &str, secret: &str) -> String {
+        format!("{}.v1.control.{worker}.{secret}", self.prefix)
+    }
+
+    /// Where every worker says which model it serves.
+    pub fn models(&self) -> String {
+        format!("{}.v1.models", self.prefix)
+    }
+}
+
+fn escape(model: &str) -> String {
+    let mut escaped = String::with_capacity(model.len());
+    for (at, byte) in model.bytes().enumerate() {
+        let is_plain = match byte {
+            b'.' => at != 0 && at + 1 != model.len() && !escaped.ends_with('.'),
+            b'*' | b'>' | b'%' => false,
+            _ => byte.is_ascii_graphic(),
+        };
+        if is_plain {
+            escaped.push(char::from(byte));
+        } else {
+            let _ = write!(escaped, "%{byte:02X}");
+        }
+    }
+    escaped
+}
