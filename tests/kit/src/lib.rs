@@ -1,1 +1,40 @@
+//! What the tests and benchmarks share. A helper that meets anything unexpected panics.
 
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod bus;
+mod engine;
+mod process;
+mod raw_grpc;
+mod recording;
+mod toy;
+pub mod vllm_http;
+
+use std::time::Duration;
+
+pub use bus::{Bus, Inbox};
+pub use engine::{Call, Script, ScriptedEngine, chunk, complete, scored_chunk};
+pub use process::Process;
+pub use recording::Recording;
+pub use toy::Toy;
+
+/// Fails a test that would otherwise hang.
+pub async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
+    let outcome = tokio::time::timeout(Duration::from_secs(120), work).await;
+    outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// SmolLM2's real tokenizer files, from the hub or its cache.
+pub async fn smollm2_files() -> inferry_files::Files {
+    let names = ["tokenizer.json", "tokenizer_config.json", "generation_config.json"];
+    inferry_files::from_source(inferry_local::DEMO_MODEL, &names).await.unwrap()
+}
+
+/// A folder that holds these files until it is dropped.
+pub fn folder_of(files: &inferry_files::Files) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in files {
+        std::fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    folder
+}
