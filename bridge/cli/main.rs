@@ -69,3 +69,20 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     runtime.shutdown_background();
     outcome
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn every_flag_has_a_variable_of_its_name() {
+        let cli = super::Cli::command();
+        let commands = std::iter::once(&cli).chain(cli.get_subcommands());
+        for flag in
+            commands.flat_map(clap::Command::get_arguments).filter(|arg| !arg.is_positional())
+        {
+            let name = flag.get_long().unwrap().to_uppercase().replace('-', "_");
+            assert_eq!(flag.get_env(), Some(format!("INFERRY_{name}").as_ref()));
+        }
+    }
+}

@@ -106,3 +106,42 @@ pub(crate) fn score(logits: &[f32], id: u32, length: usize) -> (f32, TopLogprobs
     let values = token_ids.iter().map(|&id| logprob(id)).collect();
     (logprob(id), TopLogprobs { values, token_ids })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// The ids that 300 seeds give for the probabilities 0.5, 0.3, 0.15 and 0.05, where id 0 is
+    /// both the prompt and EOS.
+    fn reachable(params: SamplingParams, draws: usize) -> BTreeSet<u32> {
+        let logits = [0.5f32, 0.3, 0.15, 0.05].map(f32::ln);
+        let last_draw = |seed| {
+            let params = SamplingParams { seed: Some(seed), ..params.clone() };
+            let mut sampler = Sampler::new(&params, &[0], 0);
+            (0..draws).fold(0, |_, _| sampler.sample(&logits))
+        };
+        (0..300).map(last_draw).collect()
+    }
+
+    #[test]
+    fn each_field_narrows_or_moves_the_choice() {
+        let random = SamplingParams::default;
+        let greedy = || SamplingParams { temperature: Some(0.0), ..random() };
+        for (params, draws, ids) in [
+            (random(), 1, &[0, 1, 2, 3][..]),
+            (greedy(), 2, &[0]),
+            (SamplingParams { top_k: 2, ..random() }, 1, &[0, 1]),
+            (SamplingParams { top_p: 0.85, ..random() }, 1, &[0, 1, 2]),
+            (SamplingParams { min_p: 0.5, ..random() }, 1, &[0, 1]),
+            (SamplingParams { min_tokens: 1, ..random() }, 1, &[1, 2, 3]),
+            (SamplingParams { logit_bias: [(3, 5.0)].into(), ..greedy() }, 1, &[3]),
+            (SamplingParams { repetition_penalty: 2.0, ..greedy() }, 1, &[1]),
+            (SamplingParams { presence_penalty: 1.0, ..greedy() }, 2, &[1]),
+            (SamplingParams { frequency_penalty: 0.3, ..greedy() }, 3, &[1]),
+        ] {
+            assert_eq!(Vec::from_iter(reachable(params.clone(), draws)), ids, "{params:?}");
+        }
+    }
+}

@@ -1,8 +1,10 @@
 //! Compares our answer with the recorded one of vLLM's own HTTP server.
 
+use async_nats::{Client, Request};
+use inferry_local::DEMO_MODEL;
 use serde_json::{Value, json};
 
-use crate::{Bus, Recording};
+use crate::{Recording, patiently};
 
 /// Greedy, with no constraint, so any correct engine gives these answers for SmolLM2.
 pub const PLAIN: [&str; 12] = [
@@ -34,19 +36,25 @@ struct Choice {
     tops: Vec<Vec<f64>>,
 }
 
-/// Sends the recorded request as a job, and returns our reply with vLLM's.
-pub async fn rerun(bus: &Bus, name: &str) -> (Value, Value) {
+/// The reply to a job for SmolLM2, sent as a plain request.
+pub async fn ask(nats: &Client, job: &Value) -> Value {
+    let kind = if job["messages"].is_null() { "completion" } else { "chat" };
+    let request = Request::new().payload(job.to_string().into()).timeout(None);
+    let reply = nats.send_request(format!("llm.v1.{kind}.{DEMO_MODEL}"), request);
+    serde_json::from_slice(&patiently("a result", reply).await.unwrap().payload).unwrap()
+}
+
+/// Sends the recorded request as a job, and returns our reply with the recording.
+pub async fn rerun(nats: &Client, name: &str) -> (Value, Value) {
     let Recording(recording) = Recording::load("vllm-http", name);
     let mut job = recording["request"].clone();
     job["stream"] = false.into();
-    let kind = if job["messages"].is_null() { "completion" } else { "chat" };
-    let subject = format!("llm.v1.{kind}.{}", job["model"].as_str().unwrap());
-    (bus.request(&subject, &job).await, recording)
+    (ask(nats, &job).await, recording)
 }
 
 /// Text, finish reason, stop, token counts and logprobs must all be vLLM's.
-pub async fn assert_same_answer(bus: &Bus, name: &str) {
-    let (result, recording) = rerun(bus, name).await;
+pub async fn assert_same_answer(nats: &Client, name: &str) {
+    let (result, recording) = rerun(nats, name).await;
     assert_eq!(result["warnings"], json!([]), "{name}: {result}");
     let bodies = match &recording["events"] {
         Value::Array(events) => events.clone(),

@@ -1,0 +1,93 @@
+use futures_util::{StreamExt, TryStreamExt};
+use inferry_client::Error;
+use inferry_schemas::{Encoding, Event, FinishReason, Job, Logprobs};
+use inferry_testkit::chunk;
+
+use crate::*;
+
+#[tokio::test]
+async fn the_answer_is_the_same_whole_or_folded_and_in_both_encodings() {
+    let fleet = Fleet::start(&[]).await;
+    let mut job = Job::completion("x");
+    job.logprobs = Some(Logprobs::Top(2));
+    (job.job_id, job.return_token_ids) = (Some("same".into()), Some(true));
+    let engine = async || fleet.engine.next_call().await.answer(&ids("añ\u{0}"), "length");
+
+    let mut answers = Vec::new();
+    for encoding in [Encoding::Json, Encoding::Bincode] {
+        let client = fleet.client().with_encoding(encoding);
+        answers.push(tokio::join!(client.answer(MODEL, &job), engine()).0.unwrap());
+
+        let mut headers = async_nats::HeaderMap::new();
+        headers.insert("accept", encoding.media_type());
+        let request =
+            fleet.bus.nats.request_with_headers(COMPLETION, headers, json!(job).to_string().into());
+        let frame = encoding.decode(&tokio::join!(request, engine()).0.unwrap().payload).unwrap();
+        let Event::Result(answer) = frame.event else { panic!("{frame:?}") };
+        answers.push(answer);
+    }
+    assert_eq!(
+        (answers[0].choices[0].text.as_str(), answers[0].choices[0].logprobs.len()),
+        ("añ\u{0}", 4)
+    );
+    assert!(answers.iter().all(|answer| *answer == answers[0]), "{answers:#?}");
+}
+
+#[tokio::test]
+async fn cancelling_or_dropping_the_stream_ends_the_job_even_in_the_queue() {
+    let mut fleet = Fleet::start(&["--max-concurrency", "1"]).await;
+    let (client, job) = (fleet.client(), Job::completion("x"));
+    let mut frames = client.stream(MODEL, &job).await.unwrap();
+    let call = fleet.engine.next_call().await;
+
+    drop(client.stream(MODEL, &job).await.unwrap());
+    fleet.worker.logged("completion_tokens=0").await;
+    let queued = client.stream(MODEL, &job).await.unwrap();
+    queued.cancel();
+    assert_eq!(
+        queued.answer().await.unwrap().choices[0].finish_reason,
+        Some(FinishReason::Cancelled)
+    );
+
+    call.send(chunk(&[97]));
+    assert!(matches!(frames.try_next().await.unwrap().unwrap().event, Event::Start(_)));
+    drop(frames);
+    call.aborted().await;
+    fleet.assert_still_serves().await;
+}
+
+#[tokio::test]
+async fn failures_are_typed() {
+    let fleet = Fleet::start(&[]).await;
+    let answer =
+        async |model, prompt: &str| fleet.client().answer(model, &Job::completion(prompt)).await;
+    assert!(
+        matches!(answer("nobody", "x").await, Err(Error::NoWorker { model, .. }) if model == "nobody")
+    );
+    assert!(matches!(answer(MODEL, "").await, Err(Error::Job(error)) if error.code == 400));
+    assert!(matches!(answer(MODEL, &"x".repeat(1 << 20)).await, Err(Error::TooLarge { .. })));
+}
+
+#[tokio::test]
+async fn a_lost_frame_is_an_error_and_an_unknown_one_is_not() {
+    let bus = Bus::start().await;
+    let mut jobs = bus.nats.subscribe(COMPLETION).await.unwrap();
+    let mut control = bus.nats.subscribe("control").await.unwrap();
+    let frames = Client::new(bus.nats.clone()).stream(MODEL, &Job::completion("x")).await.unwrap();
+    let reply = jobs.next().await.unwrap().reply.unwrap();
+    for frame in [
+        json!({"type": "start", "seq": 0, "control": "control"}),
+        json!({"type": "ping", "seq": 1, "control": "control"}),
+        json!({"type": "novel", "seq": 1}),
+        json!({"type": "delta", "seq": 2, "index": 0}),
+        json!({"type": "delta", "seq": 4, "index": 0}),
+    ] {
+        bus.nats.publish(reply.clone(), frame.to_string().into()).await.unwrap();
+    }
+    let items: Vec<_> = frames.map_ok(|frame| frame.seq).collect().await;
+    assert!(
+        matches!(items[..], [Ok(0), Ok(1), Ok(2), Err(Error::Gap { seq: 3, .. })]),
+        "{items:?}"
+    );
+    assert_eq!(control.next().await.unwrap().payload, r#"{"op":"cancel"}"#);
+}

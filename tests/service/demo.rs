@@ -1,0 +1,34 @@
+//! The demo, with its real model.
+
+use inferry_testkit::vllm_http;
+
+use crate::*;
+
+#[tokio::test]
+async fn the_demo_answers_as_vllm_does_and_leaves_nothing_running() {
+    let mut demo = Process::spawn(INFERRY, &["demo", "--serve", "What is the capital of France?"]);
+    let url = demo.logged_after("NATS is at ").await;
+    demo.printed("ask --nats").await;
+    assert!(demo.stdout().starts_with("The capital of France is Paris.\n"), "{}", demo.stdout());
+
+    let nats = async_nats::connect(&url).await.unwrap();
+    for name in vllm_http::PLAIN {
+        vllm_http::assert_same_answer(&nats, name).await;
+    }
+
+    let ask = async |fields| {
+        vllm_http::ask(&nats, &merged(json!({"prompt": "Once", "max_tokens": 4}), &fields)).await
+    };
+    let sampled = ask(json!({"n": 2, "seed": 5, "temperature": 1.5})).await;
+    let second = ask(json!({"seed": 6, "temperature": 1.5})).await;
+    assert_ne!(sampled["choices"][0]["token_ids"], sampled["choices"][1]["token_ids"]);
+    assert_eq!(second["choices"][0]["token_ids"], sampled["choices"][1]["token_ids"]);
+
+    let refusal = ask(json!({"regex": "a"})).await;
+    assert_eq!((&refusal["code"], &refusal["kind"]), (&json!(400), &json!("unsupported")));
+
+    demo.signal("INT");
+    assert!(demo.exit().await.success());
+    let gone = async { while async_nats::connect(&url).await.is_ok() {} };
+    inferry_testkit::patiently("the NATS server's end", gone).await;
+}

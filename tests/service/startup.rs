@@ -1,0 +1,86 @@
+//! Where a worker finds its model, and what it does when something is missing.
+
+use inferry_testkit::folder_of;
+
+use crate::*;
+
+#[tokio::test]
+async fn a_worker_waits_for_nats_and_then_for_its_engine() {
+    let sockets = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let [nats, engine] = sockets.map(|socket| socket.local_addr().unwrap());
+    let flags =
+        ["worker", "--nats", &format!("nats://{nats}"), "--engine", &format!("http://{engine}")];
+    let mut worker = Process::spawn(INFERRY, &flags);
+
+    worker.logged("waiting for NATS").await;
+    let bus = Bus::on(NatsServer::start(Some(nats.port()), &[]).await.unwrap()).await;
+    worker.logged("waiting for the engine").await;
+    assert_eq!(
+        bus.send(CHAT, "{}").await.message().await.status,
+        Some(async_nats::StatusCode::NO_RESPONDERS)
+    );
+
+    let engine = ScriptedEngine::start_at(script(), engine);
+    bus.reach(&mut worker).await;
+    Fleet { bus, engine, worker }.assert_still_serves().await;
+}
+
+#[tokio::test]
+async fn the_tokenizer_comes_from_a_folder_or_a_hub_id_that_a_flag_or_the_engine_names() {
+    let folder = folder_of(&Toy::sentence_piece(&["▁"]).files());
+    let folder = folder.path().to_str().unwrap();
+    let (toy_ids, real_ids) = (vec![Toy::BOS, Toy::FIRST, 84, 104, 101], vec![504]);
+    for (source, expected) in [(folder, toy_ids), (inferry_local::DEMO_MODEL, real_ids)] {
+        let info = ModelInfo { vocab_size: 50_000, ..model_info() };
+        let naming = Script::new(ModelInfo { tokenizer_path: source.into(), ..info.clone() });
+        let with_its_own = Script { tokenizer: script().tokenizer, ..Script::new(info) };
+        for (script, flags) in [(naming, &[][..]), (with_its_own, &["--tokenizer", source])] {
+            let fleet = Fleet::on(Bus::start().await, script, flags).await;
+            let _inbox = fleet.stream(json!({"prompt": "The"})).await;
+            assert_eq!(fleet.engine.next_call().await.prompt(), expected);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_template_file_replaces_the_models_own() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "Q: {{ messages[0].content }}").unwrap();
+    let fleet = Fleet::start(&["--chat-template", file.path().to_str().unwrap()]).await;
+    let _inbox = fleet.send(&json!({"messages": [{"role": "user", "content": "Hi"}]})).await;
+    assert_eq!(fleet.engine.next_call().await.prompt(), ids("Q: Hi"));
+}
+
+#[tokio::test]
+async fn a_wrong_set_up_stops_the_worker_with_advice() {
+    let (bus, empty) = (Bus::start().await, tempfile::tempdir().unwrap());
+    let engine = ScriptedEngine::start(Script::new(model_info()));
+    let (nats, url) = (bus.server.url(), engine.url());
+    for (flags, words) in [
+        (&["--engine", "127.0.0.1:1"][..], "http://HOST:PORT"),
+        (&["--engine", &url], "set --tokenizer"),
+        (&["--engine", &url, "--tokenizer", "/no/such"], "neither a folder nor a hub id"),
+        (
+            &["--engine", &url, "--tokenizer", empty.path().to_str().unwrap()],
+            "tokenizer.json: not found",
+        ),
+        (&["--engine", &url, "--chat-template", "/no/such"], "--chat-template"),
+    ] {
+        let mut worker = Process::spawn(INFERRY, &[&["worker", "--nats", &nats], flags].concat());
+        assert_eq!(worker.exit().await.code(), Some(1));
+        assert!(worker.stderr().contains(words), "{}", worker.stderr());
+    }
+}
+
+#[tokio::test]
+async fn a_password_in_the_url_is_used_and_never_shown() {
+    let server = NatsServer::start(None, &["--user", "ann", "--pass", "s3cret/!"]).await.unwrap();
+    let engine = ScriptedEngine::start(script());
+    for (password, outcome) in [("s3cret%2F!", "ready"), ("s3cret", "authorization violation")] {
+        let nats = format!("nats://ann:{password}@127.0.0.1:{}", server.port());
+        let mut worker =
+            Process::spawn(INFERRY, &["worker", "--nats", &nats, "--engine", &engine.url()]);
+        worker.logged(outcome).await;
+        assert!(!worker.stderr().contains("s3cret"), "{}", worker.stderr());
+    }
+}
