@@ -22,8 +22,12 @@ fn list(value: &Value) -> &[Value] {
 #[ignore = "needs real vLLM: ./dev vllm"]
 async fn answers_equal_those_of_vllms_http_server() {
     let (bus, _worker) = fleet().await;
-    for name in PLAIN.into_iter().chain(["chat_n3_seed", "chat_choice_neg_inf", "chat_utf8_split", "cmpl_beyond_context"])
-    {
+    for name in PLAIN.into_iter().chain([
+        "chat_n3_seed",
+        "chat_choice_neg_inf",
+        "chat_utf8_split",
+        "cmpl_beyond_context",
+    ]) {
         assert_same_answer(&bus.nats, name).await;
     }
     let (ours, theirs) = rerun(&bus.nats, "cmpl_top_p_0").await;
