@@ -205,3 +205,13 @@ pub struct Usage {
     /// The completion tokens that were reasoning.
     pub reasoning_tokens: u64,
 }
+
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        let Self { prompt_tokens, completion_tokens, cached_tokens, reasoning_tokens } = other;
+        self.prompt_tokens += prompt_tokens;
+        self.completion_tokens += completion_tokens;
+        self.cached_tokens += cached_tokens;
+        self.reasoning_tokens += reasoning_tokens;
+    }
+}

@@ -1,7 +1,6 @@
 use std::sync::Arc;
 
 use inferry_generation::{Generation, Sampling};
-use inferry_schemas::Usage;
 
 use crate::model::Model;
 use crate::output::{Choice, Rules};
@@ -55,22 +54,14 @@ impl Plan {
 
     /// The state machine for a choice, whose events aim to encode to at most `max_frame_bytes`.
     pub fn choice(&self, index: usize, max_frame_bytes: usize) -> Choice<'_> {
-        Choice::new(&self.model, &self.rules, self.prompt(index), index as u32, max_frame_bytes)
+        Choice::new(self, index, max_frame_bytes)
     }
 
-    /// The counts of the job whose choices these are, in order.
-    pub fn usage(&self, choices: &[Choice]) -> Usage {
-        let mut usage = Usage::default();
-        usage.prompt_tokens = self.prompts.iter().map(|prompt| prompt.ids.len() as u64).sum();
-        usage.completion_tokens =
-            choices.iter().map(|choice| u64::from(choice.token_count())).sum();
-        // A prompt's later samples find it cached by the first, which is no saving to report.
-        let first_samples = choices.iter().step_by(self.seeds.len());
-        usage.cached_tokens = first_samples.map(|choice| u64::from(choice.cached_tokens())).sum();
-        usage
+    pub(crate) fn is_first_sample(&self, index: usize) -> bool {
+        index.is_multiple_of(self.seeds.len())
     }
 
-    fn prompt(&self, index: usize) -> &Prompt {
+    pub(crate) fn prompt(&self, index: usize) -> &Prompt {
         &self.prompts[index / self.seeds.len()]
     }
 }

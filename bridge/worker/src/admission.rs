@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use inferry_schemas::{ErrorKind, JobError};
-use tokio::sync::{AcquireError, Semaphore, SemaphorePermit};
+use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use crate::Config;
 
@@ -14,10 +14,10 @@ const MAX_WAITING_BYTES: usize = 256 << 20;
 const SMALL_JOB_BYTES: usize = 16 << 10;
 
 /// The right to run one engine call.
-pub(crate) type Slot<'a> = SemaphorePermit<'a>;
+pub(crate) type Slot = OwnedSemaphorePermit;
 
 pub(crate) struct Admission {
-    slots: Semaphore,
+    slots: Arc<Semaphore>,
     jobs: Semaphore,
     waiting_bytes: Semaphore,
     small_job_threads: Arc<Semaphore>,
@@ -43,7 +43,7 @@ impl Admission {
         let threads =
             std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
         Self {
-            slots: Semaphore::new(slots),
+            slots: Arc::new(Semaphore::new(slots)),
             jobs: Semaphore::new(slots + config.max_queue as usize),
             waiting_bytes: Semaphore::new(MAX_WAITING_BYTES),
             small_job_threads: Arc::new(Semaphore::new(threads)),
@@ -63,8 +63,8 @@ impl Admission {
     }
 
     /// Waits for a free slot, first come first served.
-    pub async fn slot(&self) -> Result<Slot<'_>, JobError> {
-        self.slots.acquire().await.map_err(closed)
+    pub async fn slot(&self) -> Result<Slot, JobError> {
+        Arc::clone(&self.slots).acquire_owned().await.map_err(closed)
     }
 
     /// Runs CPU-bound work away from the streams. Small jobs don't wait for large ones.

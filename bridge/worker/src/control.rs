@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use inferry_schemas::Control;
+use inferry_schemas::{Control, Subjects};
 use tokio::sync::mpsc;
 
 /// Control messages that may wait for one job. More are dropped.
@@ -14,31 +14,30 @@ pub(crate) struct Controls(Mutex<Routes>);
 
 #[derive(Default)]
 struct Routes {
-    by_secret: HashMap<String, mpsc::Sender<Control>>,
+    by_subject: HashMap<String, mpsc::Sender<Control>>,
     closed: bool,
 }
 
 /// One job's end of the routing.
 pub(crate) struct Mailbox {
     controls: Arc<Controls>,
-    secret: String,
+    subject: String,
     messages: mpsc::Receiver<Control>,
 }
 
 impl Controls {
-    pub fn open_mailbox(self: &Arc<Self>) -> Mailbox {
-        let secret = uuid::Uuid::new_v4().simple().to_string();
+    pub fn open_mailbox(self: &Arc<Self>, subjects: &Subjects, worker: &str) -> Mailbox {
+        let subject = subjects.control(worker, &uuid::Uuid::new_v4().simple().to_string());
         let (sender, messages) = mpsc::channel(BACKLOG);
         let mut routes = self.routes();
         if !routes.closed {
-            routes.by_secret.insert(secret.clone(), sender);
+            routes.by_subject.insert(subject.clone(), sender);
         }
-        Mailbox { controls: Arc::clone(self), secret, messages }
+        Mailbox { controls: Arc::clone(self), subject, messages }
     }
 
     pub fn deliver(&self, message: &async_nats::Message) {
-        let secret = message.subject.rsplit('.').next().unwrap_or_default();
-        if let Some(job) = self.routes().by_secret.get(secret)
+        if let Some(job) = self.routes().by_subject.get(message.subject.as_str())
             && let Ok(control) = serde_json::from_slice(&message.payload)
         {
             let _ = job.try_send(control);
@@ -56,8 +55,8 @@ impl Controls {
 }
 
 impl Mailbox {
-    pub fn secret(&self) -> &str {
-        &self.secret
+    pub fn subject(&self) -> &str {
+        &self.subject
     }
 
     /// `None` once the worker is stopping.
@@ -68,6 +67,6 @@ impl Mailbox {
 
 impl Drop for Mailbox {
     fn drop(&mut self) {
-        self.controls.routes().by_secret.remove(&self.secret);
+        self.controls.routes().by_subject.remove(&self.subject);
     }
 }

@@ -121,6 +121,6 @@ impl Endpoint {
 pub(crate) async fn answer(shared: &Shared, inquiry: async_nats::Message) {
     if let Some(subject) = reply::address(&inquiry, &shared.config.subjects) {
         let body = shared.discovery.describe(&inquiry.subject).to_string();
-        let _ = reply::publish(shared.nats.publish(subject, body.into())).await;
+        let _ = reply::in_time(shared.nats.publish(subject, body.into())).await;
     }
 }

@@ -10,7 +10,7 @@ use tracing::{Instrument, Span};
 
 use crate::reply::{self, Reply};
 use crate::watch::Watch;
-use crate::{Shared, calls};
+use crate::{Shared, choices};
 
 /// Nothing can cancel a job without `stream`, so it must end by itself.
 const WHOLE_ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
@@ -27,16 +27,15 @@ pub(crate) fn accept(
         tracing::warn!("dropped a job whose reply subject is missing or not allowed");
         return None;
     };
-    let mailbox = shared.controls.open_mailbox();
-    let control = subjects.control(&shared.id, mailbox.secret());
-    let reply = Reply::new(shared.nats.clone(), address, &message, control);
+    let mailbox = shared.controls.open_mailbox(subjects, &shared.id);
+    let reply = Reply::new(shared.nats.clone(), address, &message);
     let mut watch = Watch::new(reply, mailbox, shared.config.engine_timeout);
     let shared = Arc::clone(shared);
     let span = tracing::info_span!("job", kind = kind.as_str(), id = tracing::field::Empty);
     let task = async move {
         let outcome = run(&shared, kind, message, &mut watch).await;
         let elapsed = watch.elapsed();
-        let outcome = watch.reply.close(outcome).await;
+        let outcome = watch.reply().close(outcome).await;
         shared.discovery.record(kind, elapsed, outcome.as_ref().err());
         log(&outcome, elapsed);
     };
@@ -55,7 +54,7 @@ async fn run(
     let job = watch.through_cancel(admission.compute(size, move || Job::from_json(&body))).await?;
     let id = id(&job, kind)?;
     Span::current().record("id", id.as_str());
-    watch.set_timeout(timeout(&job, watch.reply.streams())?);
+    watch.set_timeout(timeout(&job, watch.reply().streams())?);
 
     let model = Arc::clone(&shared.model);
     let plan =
@@ -68,10 +67,10 @@ async fn run(
     start.model = shared.model.name().to_owned();
     start.fingerprint = shared.model.fingerprint().to_owned();
     start.worker.clone_from(&shared.id);
-    start.control = watch.reply.control().to_owned();
+    start.control = watch.control_subject().to_owned();
     start.warnings = plan.warnings().to_vec();
-    watch.reply.send(Event::Start(start)).await?;
-    calls::run(shared, &plan, slot, watch).await
+    watch.reply().send(Event::Start(start)).await?;
+    choices::run(shared, plan, slot, watch).await
 }
 
 fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {

@@ -1,7 +1,8 @@
-//! The NATS service: one task for each job, from its bytes to its last frame.
+//! The NATS service: a task for each job, from its bytes to its last frame.
 
 mod admission;
-mod calls;
+mod call;
+mod choices;
 mod control;
 mod discovery;
 mod job;

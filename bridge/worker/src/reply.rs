@@ -6,9 +6,9 @@ use async_nats::{HeaderMap, Message, PublishError, Subject};
 use inferry_schemas::{
     Done, Encoding, ErrorKind, Event, Fold, Frame, Job, JobError, Ping, Subjects, Usage,
 };
+use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-const PING_AFTER: Duration = Duration::from_secs(1);
 /// A publish waits while the connection's queue is full. A dead server must not hold an engine call.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
 /// Left free in each message, for the headers that an account import adds.
@@ -26,7 +26,7 @@ pub(crate) fn address(message: &Message, subjects: &Subjects) -> Option<Subject>
     })
 }
 
-pub(crate) async fn publish(
+pub(crate) async fn in_time(
     sending: impl Future<Output = Result<(), PublishError>>,
 ) -> Result<(), JobError> {
     let cause = match tokio::time::timeout(PUBLISH_TIMEOUT, sending).await {
@@ -41,9 +41,14 @@ pub(crate) struct Reply {
     nats: async_nats::Client,
     subject: Subject,
     encoding: Encoding,
-    control: String,
+    streams: bool,
+    /// Held while a frame is published, so that `seq` is the order on the wire.
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
     seq: u64,
-    last_sign_of_life: Instant,
+    last_event: Option<Instant>,
     /// Set for a job without `stream`.
     whole: Option<Box<Whole>>,
 }
@@ -56,27 +61,19 @@ struct Whole {
 }
 
 impl Reply {
-    pub fn new(nats: async_nats::Client, subject: Subject, job: &Message, control: String) -> Self {
+    pub fn new(nats: async_nats::Client, subject: Subject, job: &Message) -> Self {
         let accept = (job.headers.iter().flat_map(HeaderMap::iter))
             .find(|(name, _)| AsRef::<str>::as_ref(name).eq_ignore_ascii_case("accept"))
             .and_then(|(_, values)| values.first());
-        Self {
-            nats,
-            subject,
-            encoding: accept.map(|value| Encoding::from_accept(value.as_str())).unwrap_or_default(),
-            control,
-            seq: 0,
-            last_sign_of_life: Instant::now(),
-            whole: (!Job::asks_to_stream(&job.payload)).then(Box::default),
-        }
+        let encoding =
+            accept.map(|value| Encoding::from_accept(value.as_str())).unwrap_or_default();
+        let streams = Job::asks_to_stream(&job.payload);
+        let progress = Progress { seq: 0, last_event: None, whole: (!streams).then(Box::default) };
+        Self { nats, subject, encoding, streams, progress: Mutex::new(progress) }
     }
 
     pub fn streams(&self) -> bool {
-        self.whole.is_none()
-    }
-
-    pub fn control(&self) -> &str {
-        &self.control
+        self.streams
     }
 
     pub fn max_frame_bytes(&self) -> usize {
@@ -84,37 +81,39 @@ impl Reply {
         limit - HEADER_ROOM.min(limit / 4)
     }
 
-    pub fn next_ping(&self) -> Instant {
-        self.last_sign_of_life + PING_AFTER
+    /// When the last event was sent or folded. A ping is not one.
+    pub async fn last_event(&self) -> Option<Instant> {
+        self.progress.lock().await.last_event
     }
 
-    pub async fn ping(&mut self) -> Result<(), JobError> {
+    pub async fn ping(&self, control: &str) -> Result<(), JobError> {
         let mut ping = Ping::default();
-        ping.control.clone_from(&self.control);
-        self.last_sign_of_life = Instant::now();
-        if self.streams() { self.publish_frame(Event::Ping(ping)).await } else { Ok(()) }
+        ping.control = control.to_owned();
+        let progress = self.progress.lock().await;
+        if self.streams { self.publish(progress.seq, Event::Ping(ping)).await } else { Ok(()) }
     }
 
-    pub async fn send(&mut self, event: Event) -> Result<(), JobError> {
-        let limit = self.max_frame_bytes();
-        let Some(whole) = &mut self.whole else {
-            self.publish_frame(event).await?;
-            self.seq += 1;
-            self.last_sign_of_life = Instant::now();
-            return Ok(());
+    pub async fn send(&self, event: Event) -> Result<(), JobError> {
+        let mut progress = self.progress.lock().await;
+        progress.last_event = Some(Instant::now());
+        let event = match &mut progress.whole {
+            None => event,
+            Some(whole) => {
+                whole.least_bytes += least_bytes(&event);
+                if whole.least_bytes > self.max_frame_bytes() {
+                    return Err(self.too_large());
+                }
+                let Some(answer) = whole.fold.push(event) else { return Ok(()) };
+                Event::Result(answer?)
+            }
         };
-        whole.least_bytes += least_bytes(&event);
-        if whole.least_bytes > limit {
-            return Err(self.too_large());
-        }
-        match whole.fold.push(event) {
-            Some(answer) => self.publish_frame(Event::Result(answer?)).await,
-            None => Ok(()),
-        }
+        self.publish(progress.seq, event).await?;
+        progress.seq += 1;
+        Ok(())
     }
 
     /// Sends the last frame, and returns the job's outcome as the caller will see it.
-    pub async fn close(mut self, outcome: Result<Usage, JobError>) -> Result<Usage, JobError> {
+    pub async fn close(&self, outcome: Result<Usage, JobError>) -> Result<Usage, JobError> {
         let outcome = match outcome {
             Ok(usage) => {
                 let mut done = Done::default();
@@ -124,32 +123,33 @@ impl Reply {
             failure => failure,
         };
         if let Err(error) = &outcome {
-            self.publish_frame(Event::Error(error.clone())).await.map_err(|_| error.clone())?;
+            let seq = self.progress.lock().await.seq;
+            self.publish(seq, Event::Error(error.clone())).await.map_err(|_| error.clone())?;
         }
-        if self.streams() {
-            publish(self.nats.publish(self.subject.clone(), Vec::new().into())).await?;
+        if self.streams {
+            in_time(self.nats.publish(self.subject.clone(), Vec::new().into())).await?;
         }
         outcome
     }
 
-    async fn publish_frame(&self, event: Event) -> Result<(), JobError> {
-        let frame = Frame::new(self.seq, event);
+    async fn publish(&self, seq: u64, event: Event) -> Result<(), JobError> {
+        let frame = Frame::new(seq, event);
         let body = (self.encoding.encode(&frame))
             .map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))?;
         let subject = self.subject.clone();
         match &frame.event {
             Event::Error(error) => {
-                publish(self.nats.publish_with_headers(subject, headers(error), body.into())).await
+                in_time(self.nats.publish_with_headers(subject, headers(error), body.into())).await
             }
             _ if body.len() > self.max_frame_bytes() => Err(self.too_large()),
-            _ => publish(self.nats.publish(subject, body.into())).await,
+            _ => in_time(self.nats.publish(subject, body.into())).await,
         }
     }
 
     fn too_large(&self) -> JobError {
         let limit = self.nats.max_payload();
         let over = format!("does not fit the NATS server's max_payload of {limit} bytes");
-        if self.streams() {
+        if self.streams {
             JobError::new(ErrorKind::TooLarge, format!("one token's frame {over}: raise it"))
         } else {
             let message = format!("the result {over}: send the job with \"stream\": true");

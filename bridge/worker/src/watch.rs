@@ -1,6 +1,7 @@
 //! What must go on while a job waits for anything: pings, control messages and its time limits.
 
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::time::Duration;
 
 use inferry_schemas::{Control, ErrorKind, JobError};
@@ -9,31 +10,41 @@ use tokio::time::{Instant, Sleep};
 use crate::control::Mailbox;
 use crate::reply::Reply;
 
+const PING_AFTER: Duration = Duration::from_secs(1);
+
 pub(crate) struct Watch {
-    pub reply: Reply,
+    reply: Arc<Reply>,
     mailbox: Mailbox,
     arrived: Instant,
     timeout: Option<Duration>,
     engine_timeout: Duration,
-    /// Unset until the job has an engine call.
-    engine_heard: Option<Instant>,
     cancelled: bool,
-    /// Wakes about once a second. Tokens only move the instants above, which is far cheaper.
+    next_ping: Instant,
+    /// Rings about once a second. Tokens don't move it, which would cost far more.
     alarm: Pin<Box<Sleep>>,
 }
 
 impl Watch {
     pub fn new(reply: Reply, mailbox: Mailbox, engine_timeout: Duration) -> Self {
+        let arrived = Instant::now();
         Self {
-            alarm: Box::pin(tokio::time::sleep_until(reply.next_ping())),
-            reply,
+            reply: Arc::new(reply),
             mailbox,
-            arrived: Instant::now(),
+            arrived,
             timeout: None,
             engine_timeout,
-            engine_heard: None,
             cancelled: false,
+            next_ping: arrived + PING_AFTER,
+            alarm: Box::pin(tokio::time::sleep_until(arrived + PING_AFTER)),
         }
+    }
+
+    pub fn reply(&self) -> &Arc<Reply> {
+        &self.reply
+    }
+
+    pub fn control_subject(&self) -> &str {
+        self.mailbox.subject()
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -44,11 +55,6 @@ impl Watch {
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = timeout;
         self.set_alarm();
-    }
-
-    /// Gives the engine its full time again: a call has started, or has brought a token.
-    pub fn note_engine_progress(&mut self) {
-        self.engine_heard = Some(Instant::now());
     }
 
     /// Waits for `work`. `None` if the job is cancelled, now or before.
@@ -103,20 +109,23 @@ impl Watch {
             let message = format!("the job did not finish within {} ms", timeout.as_millis());
             return Err(JobError::new(ErrorKind::Timeout, message).with_param("timeout_ms"));
         }
-        if self.engine_heard.is_some_and(|heard| heard.elapsed() >= self.engine_timeout) {
+        // From `start` on, a job always has an engine call, and its tokens make events.
+        let last_event = self.reply.last_event().await;
+        if last_event.is_some_and(|last| last.elapsed() >= self.engine_timeout) {
             let message = format!("the engine sent no token for {:?}", self.engine_timeout);
             return Err(JobError::new(ErrorKind::EngineLost, message));
         }
-        if Instant::now() >= self.reply.next_ping() {
-            self.reply.ping().await?;
+        self.next_ping = self.next_ping.max(last_event.unwrap_or(self.arrived) + PING_AFTER);
+        if Instant::now() >= self.next_ping {
+            self.reply.ping(self.mailbox.subject()).await?;
+            self.next_ping = Instant::now() + PING_AFTER;
         }
         self.set_alarm();
         Ok(())
     }
 
     fn set_alarm(&mut self) {
-        let ping = self.reply.next_ping();
-        let deadline = self.timeout.map_or(ping, |timeout| self.arrived + timeout);
-        self.alarm.as_mut().reset(ping.min(deadline));
+        let deadline = self.timeout.map_or(self.next_ping, |timeout| self.arrived + timeout);
+        self.alarm.as_mut().reset(self.next_ping.min(deadline));
     }
 }

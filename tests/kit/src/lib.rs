@@ -26,7 +26,8 @@ pub async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
 
 /// SmolLM2's real tokenizer files, from the hub or its cache.
 pub async fn smollm2_files() -> inferry_files::Files {
-    let names = ["tokenizer.json", "tokenizer_config.json", "generation_config.json"];
+    let names =
+        ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "config.json"];
     inferry_files::from_source(inferry_local::DEMO_MODEL, &names).await.unwrap()
 }
 

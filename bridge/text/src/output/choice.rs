@@ -1,14 +1,16 @@
 use std::collections::VecDeque;
 
 use inferry_generation::{Finish, Step, Token};
-use inferry_schemas::{Delta, ErrorKind, Event, FinishReason, JobError, Logprob, MatchedStop};
+use inferry_schemas::{
+    Delta, ErrorKind, Event, FinishReason, JobError, Logprob, MatchedStop, Usage,
+};
 
 use super::decoder::Decoder;
 use super::echo::Echo;
 use super::stops::StopScanner;
 use super::{JSON_BYTES_PER_BYTE, JSON_BYTES_PER_ID, Rules, logprobs};
 use crate::model::{Model, Piece};
-use crate::plan::Prompt;
+use crate::plan::{Plan, Prompt};
 
 /// One choice of a job: steps in, events out. It reads one token at a time, so the answer does
 /// not depend on how the engine chunks them.
@@ -19,6 +21,8 @@ pub struct Choice<'a> {
     rules: &'a Rules,
     prompt: &'a Prompt,
     index: u32,
+    /// A prompt counts once, with its first sample.
+    counts_prompt: bool,
     /// An event is closed once it has this many bytes.
     event_size: usize,
     echo: Option<Echo<'a>>,
@@ -45,19 +49,15 @@ enum End<'a> {
 }
 
 impl<'a> Choice<'a> {
-    pub(crate) fn new(
-        model: &'a Model,
-        rules: &'a Rules,
-        prompt: &'a Prompt,
-        index: u32,
-        max_frame_bytes: usize,
-    ) -> Self {
+    pub(crate) fn new(plan: &'a Plan, index: usize, max_frame_bytes: usize) -> Self {
+        let (model, rules, prompt) = (&*plan.model, &plan.rules, plan.prompt(index));
         let drop_leading_space = rules.opens_text && model.vocabulary.pads_first_word;
         Self {
             model,
             rules,
             prompt,
-            index,
+            index: index as u32,
+            counts_prompt: plan.is_first_sample(index),
             // The other half is room for the token that fills it.
             event_size: (max_frame_bytes / 2).max(1),
             echo: Echo::new(&model.vocabulary, rules, prompt),
@@ -116,17 +116,25 @@ impl<'a> Choice<'a> {
         self.end.is_some()
     }
 
-    /// Whether it ended where the engine, which sees no text, would go on.
-    pub fn hit_stop_string(&self) -> bool {
-        matches!(self.end, Some(End::StopString(_)))
+    /// Whether more events are waiting to be built.
+    pub fn has_backlog(&self) -> bool {
+        self.echo.is_some() || !self.unread.is_empty()
     }
 
-    pub fn token_count(&self) -> u32 {
-        self.token_count
+    /// Whether it ended on a sampled token at which the engine, which sees no text, ends as well.
+    pub fn engine_ends_too(&self) -> bool {
+        self.token_count > 0 && !matches!(self.end, Some(End::StopString(_)))
     }
 
-    pub(crate) fn cached_tokens(&self) -> u32 {
-        self.cached_tokens.min(self.prompt.ids.len() as u32)
+    /// This choice's share of the job's counts.
+    pub fn usage(&self) -> Usage {
+        let mut usage = Usage::default();
+        usage.completion_tokens = self.token_count.into();
+        if self.counts_prompt {
+            usage.prompt_tokens = self.prompt.ids.len() as u64;
+            usage.cached_tokens = usage.prompt_tokens.min(self.cached_tokens.into());
+        }
+        usage
     }
 
     fn next_delta(&mut self) -> Result<Option<Delta>, JobError> {

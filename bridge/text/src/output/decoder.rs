@@ -21,6 +21,11 @@ impl Decoder {
         if std::mem::take(&mut self.drop_leading_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
+        if self.unfinished.is_empty()
+            && let Ok(whole) = str::from_utf8(bytes)
+        {
+            return text.push_str(whole);
+        }
         self.unfinished.extend_from_slice(bytes);
 
         let mut kept = 0;

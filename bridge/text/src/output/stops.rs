@@ -33,18 +33,32 @@ impl StopString {
 pub(super) struct StopScanner<'a> {
     /// Each stop, and how many of its bytes the text now ends in.
     stops: Vec<(&'a StopString, usize)>,
+    /// A bit for each stop's first byte, modulo 128. Most tokens have none, and skip the search.
+    first_bytes: u128,
     keep_stop: bool,
+    /// How many bytes at the text's end could be the start of a stop.
+    possible_stop: usize,
     held: String,
 }
 
 impl<'a> StopScanner<'a> {
     pub fn new(stops: &'a [StopString], keep_stop: bool) -> Self {
-        Self { stops: stops.iter().map(|stop| (stop, 0)).collect(), keep_stop, held: String::new() }
+        Self {
+            stops: stops.iter().map(|stop| (stop, 0)).collect(),
+            first_bytes: stops.iter().fold(0, |bits, stop| bits | bit(stop.text.as_bytes()[0])),
+            keep_stop,
+            possible_stop: 0,
+            held: String::new(),
+        }
     }
 
     /// Moves what is certain to be in the answer to `answer`. If `armed`, returns the stop that
     /// ends first in `text`, and of those the longest.
     pub fn push(&mut self, text: &str, armed: bool, answer: &mut String) -> Option<&'a str> {
+        if self.possible_stop == 0 && text.bytes().all(|byte| self.first_bytes & bit(byte) == 0) {
+            answer.push_str(text);
+            return None;
+        }
         let start = self.held.len();
         self.held.push_str(text);
         for (at, byte) in text.bytes().enumerate() {
@@ -65,8 +79,8 @@ impl<'a> StopScanner<'a> {
                 return Some(longest);
             }
         }
-        let possible_stop = self.stops.iter().map(|(_, matched)| *matched).max().unwrap_or(0);
-        let released = self.held.len() - if self.keep_stop { 0 } else { possible_stop };
+        self.possible_stop = self.stops.iter().map(|(_, matched)| *matched).max().unwrap_or(0);
+        let released = self.held.len() - if self.keep_stop { 0 } else { self.possible_stop };
         answer.push_str(self.held.drain(..released).as_str());
         None
     }
@@ -74,4 +88,8 @@ impl<'a> StopScanner<'a> {
     pub fn finish(&mut self, answer: &mut String) {
         answer.push_str(&std::mem::take(&mut self.held));
     }
+}
+
+fn bit(byte: u8) -> u128 {
+    1 << (byte % 128)
 }

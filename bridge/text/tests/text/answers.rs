@@ -1,7 +1,7 @@
 //! The rules of the text, case by case.
 
 use inferry_generation::{EngineInfo, Finish, Step, Token};
-use inferry_schemas::{Encoding, Event, Frame};
+use inferry_schemas::{Encoding, Event, Frame, Usage};
 use inferry_testkit::Toy;
 use serde_json::{Value, json};
 
@@ -182,12 +182,13 @@ fn choices_run_prompt_by_prompt_and_each_prompt_counts_once() {
     let calls: Vec<_> = calls.map(|call| (call.prompt.len(), call.seed.unwrap())).collect();
     assert_eq!(calls, [(6, 40), (6, 41), (9, 40), (9, 41)]);
 
-    let mut choices: Vec<_> = (0..4).map(|index| plan.choice(index, FRAME_BYTES)).collect();
-    for (index, choice) in choices.iter_mut().enumerate() {
+    let mut usage = Usage::default();
+    for index in 0..4 {
+        let mut choice = plan.choice(index, FRAME_BYTES);
         choice.accept(Step { cached_tokens: 1 + index as u32, ..step(&ids("abcde")) }).unwrap();
         assert_eq!(json!(choice.next_event().unwrap())["index"], index);
+        usage += choice.usage();
     }
-    let usage = plan.usage(&choices);
     assert_eq!(
         (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens),
         (15, 20, 1 + 3)

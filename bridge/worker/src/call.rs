@@ -1,0 +1,90 @@
+//! One choice's task: its engine call in, its events out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{AbortRegistration, Abortable};
+use futures_util::{Stream, StreamExt};
+use inferry_engine::{Engine, EngineError};
+use inferry_generation::Step;
+use inferry_schemas::{ErrorKind, JobError, Usage};
+use inferry_text::{Choice, Plan};
+
+use crate::reply::Reply;
+
+/// How long a call may take to close by itself once its choice has its last token. Its closing
+/// message may hold the cached count, and an engine logs every call that is cut off.
+const CLOSING_TIME: Duration = Duration::from_millis(200);
+
+pub(crate) struct Call {
+    pub engine: Arc<dyn Engine>,
+    pub plan: Arc<Plan>,
+    pub reply: Arc<Reply>,
+    pub index: usize,
+}
+
+impl Call {
+    /// Runs the choice to its end, or until `cancel` fires. Dropping the future aborts the call.
+    pub async fn run(self, cancel: AbortRegistration) -> Result<Usage, JobError> {
+        let mut choice = self.plan.choice(self.index, self.reply.max_frame_bytes());
+        let steps = self.engine.generate(&self.plan.generation(self.index));
+        let mut steps = Abortable::new(steps, cancel);
+        loop {
+            while let Some(event) = choice.next_event()? {
+                self.reply.send(event).await?;
+                if choice.has_backlog() {
+                    // A long run of full frames must let other streams in between.
+                    tokio::task::yield_now().await;
+                }
+            }
+            if choice.is_finished() {
+                break;
+            }
+            match steps.next().await {
+                Some(Ok(step)) => choice.accept(step)?,
+                Some(Err(error)) => return Err(self.job_error(&error, &choice)),
+                None if steps.is_aborted() => choice.cancel(),
+                None => {
+                    let message = "the engine's stream ended with no finish reason";
+                    return Err(JobError::new(ErrorKind::EngineFailed, message));
+                }
+            }
+        }
+        if choice.engine_ends_too() {
+            let _ = tokio::time::timeout(CLOSING_TIME, read_closing(steps, &mut choice)).await;
+        }
+        Ok(choice.usage())
+    }
+
+    fn job_error(&self, error: &EngineError, choice: &Choice) -> JobError {
+        let kind = match error {
+            EngineError::Rejected(_) => ErrorKind::EngineRejected,
+            EngineError::Overloaded(_) => ErrorKind::Overloaded,
+            EngineError::Lost(_) => ErrorKind::EngineLost,
+            EngineError::Failed(_) | EngineError::Nonsense(_) | EngineError::Unimplemented(_) => {
+                ErrorKind::EngineFailed
+            }
+        };
+        let job_error = JobError::new(kind, error.to_string());
+        match (error, self.plan.constraint_field()) {
+            // Some engines report a constraint that they can't compile as a failure of their own.
+            (EngineError::Rejected(_) | EngineError::Failed(_), Some(field))
+                if choice.usage().completion_tokens == 0 =>
+            {
+                job_error.caused_by(field)
+            }
+            _ => job_error,
+        }
+    }
+}
+
+/// The answer is whole, so nothing here can fail it. One more token ends the wait.
+async fn read_closing(
+    mut steps: impl Stream<Item = Result<Step, EngineError>> + Unpin,
+    choice: &mut Choice<'_>,
+) {
+    while let Some(Ok(step)) = steps.next().await
+        && step.tokens.is_empty()
+        && choice.accept(step).is_ok()
+    {}
+}
