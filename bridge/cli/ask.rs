@@ -57,7 +57,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     (job.max_tokens, job.temperature, job.seed) = (args.max_tokens, args.temperature, args.seed);
 
-    let client = Client::new(args.bus.connect().await?).with_subjects(args.bus.subjects);
+    let client = args.bus.connect().await?;
     let model = match args.model {
         Some(model) => model,
         None => only_model(&client).await?,

@@ -1,7 +1,8 @@
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use async_nats::{ConnectOptions, Event, ServerAddr};
+use anyhow::Context;
+use async_nats::{ConnectOptions, Event};
+use inferry_client::Client;
 use inferry_schemas::Subjects;
 
 #[derive(clap::Args)]
@@ -16,20 +17,8 @@ pub struct Bus {
 }
 
 impl Bus {
-    /// The error's cause is an [`async_nats::ConnectError`] if the URL was good.
-    pub async fn connect(&self) -> anyhow::Result<async_nats::Client> {
-        // The URL may hold a password, so no message repeats it.
-        let server: ServerAddr =
-            self.nats.parse().map_err(|_| anyhow!("--nats must look like nats://HOST:PORT"))?;
-        let options = match (server.username(), server.password()) {
-            (Some(user), Some(password)) => {
-                ConnectOptions::with_user_and_password(decode(user), decode(password))
-            }
-            (Some(token), None) => ConnectOptions::with_token(decode(token)),
-            _ => ConnectOptions::new(),
-        };
-        let place = format!("{}:{}", server.host(), server.port());
-        options
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        let options = ConnectOptions::new()
             .name("inferry")
             .ping_interval(Duration::from_secs(10))
             .event_callback(|event| async move {
@@ -37,13 +26,8 @@ impl Bus {
                     Event::Connected | Event::Closed => tracing::info!("NATS: {event}"),
                     _ => tracing::warn!("NATS: {event}"),
                 }
-            })
-            .connect(server)
-            .await
-            .with_context(|| format!("can't connect to NATS at {place}"))
+            });
+        let client = Client::connect_with(&self.nats, options).await;
+        Ok(client.context("can't connect to --nats")?.with_subjects(self.subjects.clone()))
     }
-}
-
-fn decode(part: &str) -> String {
-    percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned()
 }

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, ensure};
 use async_nats::{ConnectError, ConnectErrorKind};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
@@ -16,6 +16,7 @@ use crate::bus::Bus;
 use crate::signals::Signals;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(60);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -73,7 +74,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         None => None,
     };
 
-    let nats = wait_for("NATS", || args.bus.connect(), nats_may_come_up).await?;
+    let client = wait_for("NATS", || args.bus.connect(), nats_may_come_up).await?;
     let info =
         wait_for("the engine", || describe(&engine, &args.engine), engine_may_come_up).await?;
     let files = match named_files {
@@ -97,7 +98,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         max_queue: args.max_queue,
         engine_timeout: Duration::from_secs(args.engine_timeout),
     };
-    Ok(Worker::subscribe(nats, Arc::new(engine), model, config).await?)
+    Ok(Worker::subscribe(client.nats().clone(), Arc::new(engine), model, config).await?)
 }
 
 async fn wait_for<T, F: Future<Output = anyhow::Result<T>>>(
@@ -123,7 +124,8 @@ async fn wait_for<T, F: Future<Output = anyhow::Result<T>>>(
 
 fn nats_may_come_up(error: &anyhow::Error) -> bool {
     use ConnectErrorKind::{Dns, Io, TimedOut};
-    matches!(error.downcast_ref().map(ConnectError::kind), Some(Dns | Io | TimedOut))
+    let Some(inferry_client::Error::Nats(cause)) = error.downcast_ref() else { return false };
+    matches!(cause.downcast_ref().map(ConnectError::kind), Some(Dns | Io | TimedOut))
 }
 
 fn engine_may_come_up(error: &anyhow::Error) -> bool {
@@ -138,12 +140,15 @@ async fn describe(engine: &dyn Engine, url: &str) -> anyhow::Result<EngineInfo> 
 
 /// The engine's own copy if it will send it, else what it names: a folder here, or a hub id.
 async fn engine_files(engine: &dyn Engine, info: &EngineInfo) -> anyhow::Result<Files> {
-    let refusal = match engine.tokenizer_archive().await {
-        Ok(zip) => match inferry_files::from_archive(&zip, &FILE_NAMES) {
-            Ok(files) => return Ok(files),
-            Err(error) => anyhow!(error),
-        },
-        Err(error) => anyhow!(error),
+    let fetch = async {
+        let zip = tokio::time::timeout(ARCHIVE_TIMEOUT, engine.tokenizer_archive()).await??;
+        let files = inferry_files::from_archive(&zip, &FILE_NAMES)?;
+        ensure!(files.contains_key(FILE_NAMES[0]), "its archive has no {}", FILE_NAMES[0]);
+        Ok(files)
+    };
+    let refusal = match fetch.await {
+        Ok(files) => return Ok(files),
+        Err(error) => error,
     };
     let advice = format!("set --tokenizer, since the engine did not send its own ({refusal})");
     let source = info.tokenizer.as_ref().context(advice.clone())?;

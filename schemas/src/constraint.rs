@@ -14,41 +14,44 @@ pub enum JsonSchema {
 }
 
 /// OpenAI's `response_format`.
+#[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(
-    tag = "type",
-    rename_all = "snake_case",
-    expecting = "an object whose type is text, json_object or json_schema"
-)]
+#[serde(expecting = "an object whose type is text, json_object or json_schema")]
 #[non_exhaustive]
-pub enum ResponseFormat {
-    /// No constraint.
-    Text,
-    /// Any JSON object.
-    JsonObject,
-    /// JSON that fits a schema.
-    JsonSchema {
-        /// The schema and its name.
-        json_schema: NamedSchema,
-    },
+pub struct ResponseFormat {
+    /// `text`, which is no constraint, `json_object` or `json_schema`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The schema, for the type `json_schema`.
+    pub json_schema: Option<NamedSchema>,
+    /// Every other field.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
 }
 
-/// The `json_schema` of a `response_format`. The schema is enforced whatever `strict` says.
+impl ResponseFormat {
+    /// Any JSON object.
+    pub fn json_object() -> Self {
+        Self { kind: "json_object".to_owned(), json_schema: None, other: Map::new() }
+    }
+
+    /// JSON that fits a schema.
+    pub fn json_schema(schema: JsonSchema) -> Self {
+        let json_schema = Some(NamedSchema { schema, other: Map::new() });
+        Self { kind: "json_schema".to_owned(), json_schema, other: Map::new() }
+    }
+}
+
+/// The `json_schema` of a `response_format`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(expecting = "an object with a schema")]
 #[non_exhaustive]
 pub struct NamedSchema {
-    /// A label with no effect on the answer.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-    /// The schema.
+    /// The schema, which is enforced whatever `strict` says.
     pub schema: JsonSchema,
-}
-
-impl From<JsonSchema> for NamedSchema {
-    fn from(schema: JsonSchema) -> Self {
-        Self { name: None, schema }
-    }
+    /// `name`, `description` and `strict`, which have no effect.
+    #[serde(flatten)]
+    pub other: Map<String, Value>,
 }
 
 /// vLLM's `structured_outputs`. Set exactly one field.

@@ -11,6 +11,7 @@ pub enum Control {
 
 /// One worker's reply on the `models` subject, in JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct ServedModel {
     /// The model's name.

@@ -155,31 +155,48 @@ impl Job {
 #[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
 #[non_exhaustive]
 pub enum Prompt {
-    /// One prompt, which the worker tokenizes.
+    /// One prompt.
+    One(PromptItem),
+    /// Several, each with `n` choices.
+    Many(Vec<PromptItem>),
+}
+
+impl Prompt {
+    /// The prompts, however they were written.
+    pub fn as_slice(&self) -> &[PromptItem] {
+        match self {
+            Self::One(item) => std::slice::from_ref(item),
+            Self::Many(items) => items,
+        }
+    }
+}
+
+/// One prompt.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum PromptItem {
+    /// Text, which the worker tokenizes.
     Text(String),
-    /// One prompt, which reaches the engine as it is.
+    /// Ids, which reach the engine as they are.
     TokenIds(Vec<u32>),
-    /// Several texts.
-    Texts(Vec<String>),
-    /// Several lists of ids.
-    TokenIdLists(Vec<Vec<u32>>),
 }
 
 impl From<&str> for Prompt {
     fn from(text: &str) -> Self {
-        Self::Text(text.to_owned())
+        text.to_owned().into()
     }
 }
 
 impl From<String> for Prompt {
     fn from(text: String) -> Self {
-        Self::Text(text)
+        Self::One(PromptItem::Text(text))
     }
 }
 
 impl From<Vec<u32>> for Prompt {
     fn from(ids: Vec<u32>) -> Self {
-        Self::TokenIds(ids)
+        Self::One(PromptItem::TokenIds(ids))
     }
 }
 

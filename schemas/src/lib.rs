@@ -39,7 +39,7 @@ pub use frame::{
     Delta, Done, Event, FinishReason, Frame, FunctionPiece, MatchedStop, Ping, PromptEcho, Start,
     ToolCallPiece, Usage,
 };
-pub use job::{Job, JobKind, Logprobs, Prompt, Stop};
+pub use job::{Job, JobKind, Logprobs, Prompt, PromptItem, Stop};
 pub use message::{Content, Message};
 pub use subjects::{InvalidPrefix, Subjects};
 pub use token::{Logprob, TopLogprob};

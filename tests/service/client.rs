@@ -65,6 +65,11 @@ async fn failures_are_typed() {
         matches!(answer("nobody", "x").await, Err(Error::NoWorker { model, .. }) if model == "nobody")
     );
     assert!(matches!(answer(MODEL, "").await, Err(Error::Job(error)) if error.code == 400));
+    let mut job = Job::completion("x");
+    job.top_p = Some(f64::NAN);
+    assert!(
+        matches!(fleet.client().answer(MODEL, &job).await, Err(Error::Job(error)) if error.code == 400)
+    );
     assert!(matches!(answer(MODEL, &"x".repeat(1 << 20)).await, Err(Error::TooLarge { .. })));
 }
 

@@ -76,10 +76,12 @@ async fn a_wrong_set_up_stops_the_worker_with_advice() {
 async fn a_password_in_the_url_is_used_and_never_shown() {
     let server = NatsServer::start(None, &["--user", "ann", "--pass", "s3cret/!"]).await.unwrap();
     let engine = ScriptedEngine::start(script());
-    for (password, outcome) in [("s3cret%2F!", "ready"), ("s3cret", "authorization violation")] {
+    for (password, outcome) in [("s3cret%2F!", "worker="), ("s3cret", "authorization violation")] {
         let nats = format!("nats://ann:{password}@127.0.0.1:{}", server.port());
-        let mut worker =
-            Process::spawn(INFERRY, &["worker", "--nats", &nats, "--engine", &engine.url()]);
+        let mut worker = Process::spawn(
+            INFERRY,
+            &["worker", "--nats", &nats, "--engine", &engine.url(), "--log", "debug"],
+        );
         worker.logged(outcome).await;
         assert!(!worker.stderr().contains("s3cret"), "{}", worker.stderr());
     }

@@ -19,7 +19,7 @@ pub enum Error {
         model: String,
     },
     /// The job is too large to send.
-    #[error("the job has {size} bytes, and at most {limit} can be sent")]
+    #[error("the job has {size} bytes, and with its headers may have {limit} at most")]
     #[non_exhaustive]
     TooLarge {
         /// The job's size in bytes.

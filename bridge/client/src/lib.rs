@@ -25,15 +25,17 @@
 
 #![warn(missing_docs)]
 
+mod connect;
 mod error;
 mod frames;
 mod reader;
 
 use std::time::Duration;
 
-use async_nats::{HeaderMap, StatusCode};
+use async_nats::client::PublishErrorKind;
+use async_nats::{ConnectOptions, HeaderMap, StatusCode};
 use futures_util::StreamExt;
-use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects};
+use inferry_schemas::{Answer, Encoding, ErrorKind, Job, JobError, ServedModel, Subjects};
 use tokio::time::{Instant, timeout_at};
 
 pub use async_nats;
@@ -59,12 +61,25 @@ impl Client {
         Self { nats, subjects: Subjects::default(), encoding: Encoding::default() }
     }
 
-    /// A client on a new connection.
+    /// A client on a new connection. The URL may hold `user:password@` or `token@`.
     ///
     /// # Errors
     /// If the server can't be reached.
     pub async fn connect(url: &str) -> Result<Self, Error> {
-        Ok(Self::new(async_nats::connect(url).await.map_err(Error::nats)?))
+        Self::connect_with(url, ConnectOptions::new()).await
+    }
+
+    /// [`Self::connect`], with options of your own.
+    ///
+    /// # Errors
+    /// If the server can't be reached.
+    pub async fn connect_with(url: &str, options: ConnectOptions) -> Result<Self, Error> {
+        Ok(Self::new(connect::connect(url, options).await?))
+    }
+
+    /// The client's connection.
+    pub fn nats(&self) -> &async_nats::Client {
+        &self.nats
     }
 
     /// For a fleet whose subjects have another prefix than `llm`.
@@ -84,13 +99,7 @@ impl Client {
     /// # Errors
     /// If the job can't be published. A refusal comes as the stream's first item.
     pub async fn stream(&self, model: &str, job: &Job) -> Result<Frames, Error> {
-        let mut job = job.clone();
-        job.stream = Some(true);
-        let body = serde_json::to_vec(&job).map_err(Error::protocol)?;
-        let (size, limit) = (body.len(), self.nats.max_payload());
-        if size > limit {
-            return Err(Error::TooLarge { size, limit });
-        }
+        let body = streaming_body(job)?;
         let mut headers = HeaderMap::new();
         if self.encoding != Encoding::default() {
             headers.insert("Accept", self.encoding.media_type());
@@ -135,8 +144,29 @@ impl Client {
     ) -> Result<async_nats::Subscriber, Error> {
         let address = self.nats.new_inbox();
         let inbox = self.nats.subscribe(address.clone()).await.map_err(Error::nats)?;
-        (self.nats.publish_with_reply_and_headers(subject, address, headers, body.into()).await)
-            .map_err(Error::nats)?;
-        Ok(inbox)
+        let (size, limit) = (body.len(), self.nats.max_payload());
+        match self.nats.publish_with_reply_and_headers(subject, address, headers, body.into()).await
+        {
+            Ok(()) => Ok(inbox),
+            Err(error) if error.kind() == PublishErrorKind::MaxPayloadExceeded => {
+                Err(Error::TooLarge { size, limit })
+            }
+            Err(error) => Err(Error::nats(error)),
+        }
     }
+}
+
+fn streaming_body(job: &Job) -> Result<Vec<u8>, Error> {
+    let mut body = serde_json::to_value(job).map_err(Error::protocol)?;
+    // JSON has no NaN. It is written as null, which a worker would read as unset.
+    let mut fields = body.as_object().into_iter().flatten();
+    if let Some((name, _)) =
+        fields.find(|(name, value)| value.is_null() && !job.other.contains_key(*name))
+    {
+        let error =
+            JobError::new(ErrorKind::InvalidJob, format!("{name}: must be a finite number"));
+        return Err(error.with_param(name).into());
+    }
+    body["stream"] = true.into();
+    serde_json::to_vec(&body).map_err(Error::protocol)
 }

@@ -12,6 +12,8 @@ pub enum EngineError {
     Lost(String),
     #[error("the engine failed: {0}")]
     Failed(String),
+    #[error("the engine broke off the call: {0}")]
+    Aborted(String),
     #[error("the engine's answer makes no sense: {0}")]
     Nonsense(String),
     #[error("the engine does not implement the call: {0}")]

@@ -187,16 +187,14 @@ async fn at_the_cap_a_sampled_token_of_unknown_rank_is_no_alternative() {
 
 #[tokio::test]
 async fn recorded_failures_are_told_apart() {
-    use EngineError::{Failed, Lost, Rejected};
+    use EngineError::{Aborted, Failed, Lost, Rejected};
     assert!(
         matches!(replay(PYTHON, "err_bad_regex").await.error, Some(Rejected(why)) if why.contains("invalid regex"))
     );
     assert!(matches!(replay(RUST, "err_bad_regex").await.error, Some(Failed(_))));
     assert!(matches!(replay(PYTHON, "sigterm").await.error, Some(Lost(_))));
     for servicer in [PYTHON, RUST] {
-        assert!(
-            matches!(replay(servicer, "abort_mid_stream").await.error, Some(Failed(why)) if why.contains("abort"))
-        );
+        assert!(matches!(replay(servicer, "abort_mid_stream").await.error, Some(Aborted(_))));
     }
 
     let died = Recording::load(PYTHON, "engine_died");

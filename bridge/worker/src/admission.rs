@@ -67,19 +67,30 @@ impl Admission {
         Arc::clone(&self.slots).acquire_owned().await.map_err(closed)
     }
 
-    /// Runs CPU-bound work away from the streams. Small jobs don't wait for large ones.
-    pub async fn compute<T: Send + 'static>(
-        &self,
-        job_bytes: usize,
-        work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
-    ) -> Result<T, JobError> {
+    /// Waits for a thread to prepare a job on. Small jobs don't wait for large ones.
+    pub async fn lane(&self, job_bytes: usize) -> Result<Lane, JobError> {
         let threads = match job_bytes {
             ..=SMALL_JOB_BYTES => &self.small_job_threads,
             _ => &self.large_job_threads,
         };
-        let thread = Arc::clone(threads).acquire_owned().await.map_err(closed)?;
+        Ok(Lane(Arc::new(Arc::clone(threads).acquire_owned().await.map_err(closed)?)))
+    }
+}
+
+/// The right to one thread. A job holds it from parsing to planning, since a parsed body can be
+/// many times its size.
+pub(crate) struct Lane(Arc<OwnedSemaphorePermit>);
+
+impl Lane {
+    /// Runs CPU-bound work away from the streams.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
+    ) -> Result<T, JobError> {
+        // The work goes on if its job times out, and keeps the thread taken.
+        let taken = Arc::clone(&self.0);
         let task = tokio::task::spawn_blocking(move || {
-            let _thread = thread;
+            let _taken = taken;
             work()
         });
         task.await.map_err(|_| JobError::new(ErrorKind::Internal, "preparing the job failed"))?

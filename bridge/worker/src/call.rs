@@ -30,13 +30,7 @@ impl Call {
         let steps = self.engine.generate(&self.plan.generation(self.index));
         let mut steps = Abortable::new(steps, cancel);
         loop {
-            while let Some(event) = choice.next_event()? {
-                self.reply.send(event).await?;
-                if choice.has_backlog() {
-                    // A long run of full frames must let other streams in between.
-                    tokio::task::yield_now().await;
-                }
-            }
+            self.send_events(&mut choice).await?;
             if choice.is_finished() {
                 break;
             }
@@ -56,21 +50,37 @@ impl Call {
         Ok(choice.usage())
     }
 
+    /// Ends a choice whose job was cancelled before it had a slot.
+    pub async fn skip(self) -> Result<Usage, JobError> {
+        let mut choice = self.plan.choice(self.index, self.reply.max_frame_bytes());
+        choice.cancel();
+        self.send_events(&mut choice).await?;
+        Ok(choice.usage())
+    }
+
+    async fn send_events(&self, choice: &mut Choice<'_>) -> Result<(), JobError> {
+        while let Some(event) = choice.next_event()? {
+            self.reply.send(event).await?;
+            if choice.has_backlog() {
+                // A long run of full frames must let other streams in between.
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(())
+    }
+
     fn job_error(&self, error: &EngineError, choice: &Choice) -> JobError {
+        let has_sampled = choice.usage().completion_tokens > 0;
         let kind = match error {
-            EngineError::Rejected(_) => ErrorKind::EngineRejected,
+            EngineError::Rejected(_) if !has_sampled => ErrorKind::EngineRejected,
             EngineError::Overloaded(_) => ErrorKind::Overloaded,
             EngineError::Lost(_) => ErrorKind::EngineLost,
-            EngineError::Failed(_) | EngineError::Nonsense(_) | EngineError::Unimplemented(_) => {
-                ErrorKind::EngineFailed
-            }
+            _ => ErrorKind::EngineFailed,
         };
         let job_error = JobError::new(kind, error.to_string());
         match (error, self.plan.constraint_field()) {
             // Some engines report a constraint that they can't compile as a failure of their own.
-            (EngineError::Rejected(_) | EngineError::Failed(_), Some(field))
-                if choice.usage().completion_tokens == 0 =>
-            {
+            (EngineError::Rejected(_) | EngineError::Failed(_), Some(field)) if !has_sampled => {
                 job_error.caused_by(field)
             }
             _ => job_error,

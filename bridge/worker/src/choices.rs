@@ -19,7 +19,7 @@ struct Choices<'a> {
     shared: &'a Shared,
     plan: Arc<Plan>,
     watch: &'a mut Watch,
-    running: JoinSet<(Result<Usage, JobError>, Option<Slot>)>,
+    running: JoinSet<(Result<Usage, JobError>, Slot)>,
     /// One for each choice that has started.
     cancels: Vec<AbortHandle>,
     usage: Usage,
@@ -52,18 +52,20 @@ impl Choices<'_> {
             self.run_until_cancelled(slot).await?;
         }
         // Only a cancel leaves choices open or unstarted.
-        while self.has_unstarted() {
-            self.start(None);
-        }
         self.cancels.iter().for_each(AbortHandle::abort);
         while !self.running.is_empty() {
-            self.watch.through_cancel(next_finished(&mut self.running, &mut self.usage)).await?;
+            let next = next_finished(&mut self.running, &mut self.usage);
+            drop(self.watch.through_cancel(next).await?);
+        }
+        for index in self.cancels.len()..self.plan.choice_count() {
+            let skip = self.call(index).skip();
+            self.usage += self.watch.through_cancel(skip).await?;
         }
         Ok(())
     }
 
     async fn run_until_cancelled(&mut self, first_slot: Slot) -> Result<(), JobError> {
-        self.start(Some(first_slot));
+        self.start(first_slot);
         // It outlives each turn of the loop, to keep the job's place in the queue.
         let mut next_slot = pin!(Fuse::terminated());
         while !self.running.is_empty() {
@@ -78,13 +80,13 @@ impl Choices<'_> {
                     slot = &mut next_slot => slot.map(Some),
                     freed = next_finished(&mut self.running, &mut self.usage) => {
                         // The job keeps the slot that it was admitted with. It queues for any other.
-                        Ok(freed?.filter(|_| self.running.is_empty()))
+                        Ok(Some(freed?).filter(|_| self.running.is_empty()))
                     }
                 }
             };
             match self.watch.unless_cancelled(usable_slot).await? {
                 None => break,
-                Some(Some(slot)) if self.has_unstarted() => self.start(Some(slot)),
+                Some(Some(slot)) if self.has_unstarted() => self.start(slot),
                 Some(_) => {}
             }
         }
@@ -95,28 +97,28 @@ impl Choices<'_> {
         self.cancels.len() < self.plan.choice_count()
     }
 
-    /// A choice with no slot is cancelled from the start, and never reaches the engine.
-    fn start(&mut self, slot: Option<Slot>) {
-        let call = Call {
+    fn start(&mut self, slot: Slot) {
+        let (cancel, registration) = AbortHandle::new_pair();
+        let call = self.call(self.cancels.len());
+        self.cancels.push(cancel);
+        self.running.spawn(call.run(registration).map(|outcome| (outcome, slot)));
+    }
+
+    fn call(&self, index: usize) -> Call {
+        Call {
             engine: Arc::clone(&self.shared.engine),
             plan: Arc::clone(&self.plan),
             reply: Arc::clone(self.watch.reply()),
-            index: self.cancels.len(),
-        };
-        let (cancel, registration) = AbortHandle::new_pair();
-        if slot.is_none() {
-            cancel.abort();
+            index,
         }
-        self.cancels.push(cancel);
-        self.running.spawn(call.run(registration).map(|outcome| (outcome, slot)));
     }
 }
 
 /// Waits for a choice to end, adds its counts to `total`, and returns its slot.
 async fn next_finished(
-    running: &mut JoinSet<(Result<Usage, JobError>, Option<Slot>)>,
+    running: &mut JoinSet<(Result<Usage, JobError>, Slot)>,
     total: &mut Usage,
-) -> Result<Option<Slot>, JobError> {
+) -> Result<Slot, JobError> {
     let Some(Ok((usage, slot))) = running.join_next().await else {
         return Err(JobError::new(ErrorKind::Internal, "a choice's task failed"));
     };

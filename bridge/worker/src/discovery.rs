@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 use crate::{QUEUE_GROUP, Shared, reply};
 
 const SERVICE: &str = "inferry";
+/// Jobs and cancels wait while an answer is published, so one that is held up is dropped.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Discovery {
     served: ServedModel,
@@ -121,6 +123,6 @@ impl Endpoint {
 pub(crate) async fn answer(shared: &Shared, inquiry: async_nats::Message) {
     if let Some(subject) = reply::address(&inquiry, &shared.config.subjects) {
         let body = shared.discovery.describe(&inquiry.subject).to_string();
-        let _ = reply::in_time(shared.nats.publish(subject, body.into())).await;
+        let _ = tokio::time::timeout(PATIENCE, shared.nats.publish(subject, body.into())).await;
     }
 }

@@ -49,16 +49,16 @@ async fn run(
     watch: &mut Watch,
 ) -> Result<Usage, JobError> {
     let (admission, body) = (&shared.admission, message.payload);
-    let size = body.len();
-    let mut ticket = admission.enter(size)?;
-    let job = watch.through_cancel(admission.compute(size, move || Job::from_json(&body))).await?;
+    let mut ticket = admission.enter(body.len())?;
+    let lane = watch.through_cancel(admission.lane(body.len())).await?;
+    let job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
     let id = id(&job, kind)?;
     Span::current().record("id", id.as_str());
     watch.set_timeout(timeout(&job, watch.reply().streams())?);
 
     let model = Arc::clone(&shared.model);
-    let plan =
-        watch.through_cancel(admission.compute(size, move || model.plan(kind, &job))).await?;
+    let plan = watch.through_cancel(lane.run(move || model.plan(kind, &job))).await?;
+    drop(lane);
     let slot = watch.unless_cancelled(admission.slot()).await?;
     ticket.leave_queue();
 

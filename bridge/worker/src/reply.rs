@@ -26,9 +26,7 @@ pub(crate) fn address(message: &Message, subjects: &Subjects) -> Option<Subject>
     })
 }
 
-pub(crate) async fn in_time(
-    sending: impl Future<Output = Result<(), PublishError>>,
-) -> Result<(), JobError> {
+async fn in_time(sending: impl Future<Output = Result<(), PublishError>>) -> Result<(), JobError> {
     let cause = match tokio::time::timeout(PUBLISH_TIMEOUT, sending).await {
         Ok(Ok(())) => return Ok(()),
         Ok(Err(error)) => error.to_string(),
@@ -81,16 +79,20 @@ impl Reply {
         limit - HEADER_ROOM.min(limit / 4)
     }
 
-    /// When the last event was sent or folded. A ping is not one.
-    pub async fn last_event(&self) -> Option<Instant> {
-        self.progress.lock().await.last_event
+    /// When the last event was sent or folded; now, if one is on its way. A ping is not one.
+    pub fn last_event(&self) -> Option<Instant> {
+        self.progress
+            .try_lock()
+            .map_or_else(|_| Some(Instant::now()), |progress| progress.last_event)
     }
 
     pub async fn ping(&self, control: &str) -> Result<(), JobError> {
         let mut ping = Ping::default();
         ping.control = control.to_owned();
-        let progress = self.progress.lock().await;
-        if self.streams { self.publish(progress.seq, Event::Ping(ping)).await } else { Ok(()) }
+        match self.progress.try_lock() {
+            Ok(progress) if self.streams => self.publish(progress.seq, Event::Ping(ping)).await,
+            _ => Ok(()),
+        }
     }
 
     pub async fn send(&self, event: Event) -> Result<(), JobError> {
@@ -99,7 +101,7 @@ impl Reply {
         let event = match &mut progress.whole {
             None => event,
             Some(whole) => {
-                whole.least_bytes += least_bytes(&event);
+                whole.least_bytes += least_bytes(&event, self.encoding);
                 if whole.least_bytes > self.max_frame_bytes() {
                     return Err(self.too_large());
                 }
@@ -159,14 +161,18 @@ impl Reply {
 }
 
 /// Lets a hopeless result end early, and bounds the fold's memory.
-fn least_bytes(event: &Event) -> usize {
+fn least_bytes(event: &Event, encoding: Encoding) -> usize {
     let (text, ids, logprobs) = match event {
         Event::Delta(delta) => (&delta.text, &delta.token_ids, &delta.logprobs),
         Event::Prompt(prompt) => (&prompt.text, &prompt.token_ids, &prompt.logprobs),
         _ => return 0,
     };
     let entries: usize = logprobs.iter().map(|entry| 1 + entry.top_logprobs.len()).sum();
-    text.len() + ids.len() + entries * size_of::<f32>()
+    let empty_entry = match encoding {
+        Encoding::Json => r#"{"id":0,"token":"","bytes":[],"logprob":0.0}"#.len(),
+        _ => 3 + size_of::<f32>(),
+    };
+    text.len() + ids.len() + entries * empty_entry
 }
 
 fn headers(error: &JobError) -> HeaderMap {

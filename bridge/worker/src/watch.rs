@@ -110,7 +110,7 @@ impl Watch {
             return Err(JobError::new(ErrorKind::Timeout, message).with_param("timeout_ms"));
         }
         // From `start` on, a job always has an engine call, and its tokens make events.
-        let last_event = self.reply.last_event().await;
+        let last_event = self.reply.last_event();
         if last_event.is_some_and(|last| last.elapsed() >= self.engine_timeout) {
             let message = format!("the engine sent no token for {:?}", self.engine_timeout);
             return Err(JobError::new(ErrorKind::EngineLost, message));

@@ -95,8 +95,10 @@ impl Engine for Vllm {
 async fn diagnose(status: tonic::Status, mut client: VllmEngineClient<Channel>) -> EngineError {
     let error = EngineError::from(status);
     let EngineError::Failed(message) = &error else { return error };
-    match tokio::time::timeout(HEALTH_TIMEOUT, client.health_check(Empty {})).await {
-        Ok(Ok(health)) if !health.get_ref().healthy => EngineError::Lost(message.clone()),
-        _ => error,
-    }
+    let is_alive = match tokio::time::timeout(HEALTH_TIMEOUT, client.health_check(Empty {})).await {
+        Ok(Ok(health)) => health.get_ref().healthy,
+        Ok(Err(status)) => !matches!(status.into(), EngineError::Lost(_)),
+        Err(_) => false,
+    };
+    if is_alive { error } else { EngineError::Lost(message.clone()) }
 }

@@ -18,6 +18,7 @@ fn from_complete(complete: Complete) -> Result<Step, EngineError> {
     let finish = match finish_reason.as_str() {
         "stop" => Finish::Stop,
         "length" => Finish::Length,
+        "abort" => return Err(EngineError::Aborted("its finish reason is abort".to_owned())),
         reason => return Err(EngineError::Failed(format!("its finish reason is {reason:?}"))),
     };
     Ok(Step { finish: Some(finish), cached_tokens, ..Step::default() })
@@ -33,8 +34,7 @@ fn from_chunk(chunk: Chunk, asked: &Sampling) -> Result<Step, String> {
         Some(count) => {
             let given = output_logprobs.unwrap_or_default();
             if given.token_ids != token_ids {
-                let scored = given.token_ids;
-                return Err(format!("it sent the ids {token_ids:?} with logprobs for {scored:?}"));
+                return Err("its logprobs are not for the tokens that it sent".to_owned());
             }
             let values = given.token_logprobs.into_iter().map(Some);
             scored(token_ids, values, given.top_logprobs, count)?

@@ -26,6 +26,8 @@ pub struct Choice<'a> {
     /// An event is closed once it has this many bytes.
     event_size: usize,
     echo: Option<Echo<'a>>,
+    /// A cancel came before the prompt's logprobs, so even a choice of no tokens is not whole.
+    lost_scores: bool,
 
     unread: VecDeque<Token>,
     /// How the choice ends if none of the unread tokens ends it.
@@ -61,6 +63,7 @@ impl<'a> Choice<'a> {
             // The other half is room for the token that fills it.
             event_size: (max_frame_bytes / 2).max(1),
             echo: Echo::new(&model.vocabulary, rules, prompt),
+            lost_scores: false,
             unread: VecDeque::new(),
             end_after_unread: None,
             token_count: 0,
@@ -93,7 +96,7 @@ impl<'a> Choice<'a> {
 
     /// Makes the choice's next delta its last.
     pub fn cancel(&mut self) {
-        self.echo.take_if(|echo| echo.awaits_scores());
+        self.lost_scores = self.echo.take_if(|echo| echo.awaits_scores()).is_some();
         self.end_after_unread.get_or_insert(FinishReason::Cancelled);
     }
 
@@ -142,7 +145,7 @@ impl<'a> Choice<'a> {
         delta.index = self.index;
         let mut size = 0;
         let end = loop {
-            if self.token_count == self.prompt.max_tokens {
+            if self.token_count == self.prompt.max_tokens && !self.lost_scores {
                 break Some(End::Other(FinishReason::Length));
             }
             let Some(token) = self.unread.front() else {

@@ -4,17 +4,17 @@
 pub(crate) struct StopString {
     text: String,
     /// For each length of a partial match, the next shorter one that could still succeed.
-    fallback: Vec<usize>,
+    fallback: Vec<u16>,
 }
 
 impl StopString {
-    /// `text` must not be empty.
+    /// `text` must have 1 to 65,535 bytes.
     pub fn new(text: &str) -> Self {
         let mut stop = Self { text: text.to_owned(), fallback: vec![0, 0] };
         let mut matched = 0;
         for byte in text.bytes().skip(1) {
             matched = stop.advance(matched, byte);
-            stop.fallback.push(matched);
+            stop.fallback.push(matched as u16);
         }
         stop
     }
@@ -24,7 +24,7 @@ impl StopString {
             if matched == 0 {
                 return 0;
             }
-            matched = self.fallback[matched];
+            matched = self.fallback[matched].into();
         }
         matched + 1
     }
@@ -69,7 +69,7 @@ impl<'a> StopScanner<'a> {
                     if *matched > longest.len() {
                         longest = &stop.text;
                     }
-                    *matched = stop.fallback[*matched];
+                    *matched = stop.fallback[*matched].into();
                 }
             }
             if armed && !longest.is_empty() {

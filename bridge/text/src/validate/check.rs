@@ -63,6 +63,10 @@ impl Warnings {
         }
     }
 
+    pub fn add_unknown(&mut self, field: &str) {
+        self.add(format!("the unknown field `{field:.100}` is ignored"));
+    }
+
     pub fn into_list(mut self) -> Vec<String> {
         if self.unlisted > 0 {
             self.listed.push(format!("and {} more", self.unlisted));

@@ -36,11 +36,13 @@ pub(super) fn find(job: &Job) -> Result<Option<(&'static str, Constraint)>, JobE
 }
 
 fn response_format(format: &ResponseFormat) -> Option<Result<Constraint, String>> {
-    match format {
-        ResponseFormat::Text => None,
-        ResponseFormat::JsonObject => Some(Ok(Constraint::JsonObject)),
-        ResponseFormat::JsonSchema { json_schema } => Some(schema(&json_schema.schema)),
-        _ => Some(Err("its type must be text, json_object or json_schema".to_owned())),
+    match (format.kind.as_str(), &format.json_schema) {
+        ("text", None) => None,
+        ("json_object", None) => Some(Ok(Constraint::JsonObject)),
+        ("json_schema", Some(named)) => Some(schema(&named.schema)),
+        _ => Some(Err(
+            "its type must be text, json_object, or json_schema with a `json_schema`".into()
+        )),
     }
 }
 

@@ -1,6 +1,6 @@
 //! The job's prompts as token ids, each with the room that it leaves.
 
-use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Prompt as Given};
+use inferry_schemas::{ErrorKind, Job, JobError, JobKind, PromptItem};
 
 use super::check::{Warnings, either, invalid, unsupported, whole_in};
 use super::limits::{MAX_CHOICES, MAX_PROMPTS};
@@ -69,13 +69,14 @@ fn render(model: &Model, job: &Job, warnings: &mut Warnings) -> Result<String, J
 }
 
 fn completion_sources(job: &Job, samples: u32) -> Result<Vec<Source<'_>>, JobError> {
-    let sources: Vec<Source> = match &job.prompt {
-        Some(Given::Text(text)) => vec![Source::Text(text)],
-        Some(Given::TokenIds(ids)) => vec![Source::Ids(ids)],
-        Some(Given::Texts(texts)) => texts.iter().map(|text| Source::Text(text)).collect(),
-        Some(Given::TokenIdLists(lists)) => lists.iter().map(|ids| Source::Ids(ids)).collect(),
-        _ => Vec::new(),
-    };
+    let items = job.prompt.iter().flat_map(|prompt| prompt.as_slice());
+    let sources: Vec<Source> = items
+        .map(|item| match item {
+            PromptItem::Text(text) => Source::Text(text),
+            PromptItem::TokenIds(ids) => Source::Ids(ids),
+            _ => Source::Ids(&[]),
+        })
+        .collect();
     match sources.len() {
         0 => Err(invalid("prompt", "a completion needs a string, token ids, or a list of either")),
         count if count > MAX_PROMPTS => Err(invalid(

@@ -110,19 +110,25 @@ pub(super) fn check(job: &Job, kind: JobKind, warnings: &mut Warnings) -> Result
                 return Err(unsupported(name, format!("only {only} is supported here")));
             }
         } else if REFUSED.contains(&name.as_str()) {
-            if !is_off(value) {
+            if !is_off(name, value) {
                 let problem = "it would change the answer, and is not supported: leave it out";
                 return Err(unsupported(name, problem));
             }
         } else if !ACCEPTED.contains(&name.as_str()) {
-            warnings.add(format!("the unknown field `{name:.100}` is ignored"));
+            warnings.add_unknown(name);
         }
+    }
+    let nested = job.response_format.iter().flat_map(|format| &format.other);
+    for (name, _) in nested.filter(|(_, value)| !value.is_null()) {
+        warnings.add_unknown(&format!("response_format.{name}"));
     }
     Ok(())
 }
 
-fn is_off(value: &Value) -> bool {
-    *value == false || *value == "" || *value == json!([]) || *value == json!({})
+fn is_off(name: &str, value: &Value) -> bool {
+    // For these two, an empty object asks for any JSON, and for a search.
+    let needs_keys = !matches!(name, "guided_json" | "web_search_options");
+    *value == false || *value == "" || *value == json!([]) || (needs_keys && *value == json!({}))
 }
 
 fn check_kind(job: &Job, kind: JobKind) -> Result<(), JobError> {

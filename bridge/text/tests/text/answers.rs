@@ -373,3 +373,12 @@ fn events_are_split_to_fit_and_sum_to_the_same_answer() {
     );
     assert_eq!(fold(split), fold(events(&plan, steps(), FRAME_BYTES)));
 }
+
+#[test]
+fn a_prompt_whose_scoring_is_cancelled_does_not_pass_for_scored() {
+    let model = load(&Toy::byte_level(&[]).files());
+    let plan = plan(&model, &completion(json!({"echo": true, "logprobs": 0, "max_tokens": 0})));
+    let mut choice = plan.choice(0, FRAME_BYTES);
+    choice.cancel();
+    assert_eq!(json!(choice.next_event().unwrap())["finish_reason"], "cancelled");
+}

@@ -73,7 +73,7 @@ fn a_bad_value_is_refused_with_what_is_allowed() {
             (json!({"prompt": ""}), "prompt", "empty"),
             (json!({"prompt": []}), "prompt", "empty"),
             (json!({"prompt": ["x", ""]}), "prompt", "prompt 1 is empty"),
-            (json!({"prompt": [[1], [258]]}), "prompt", "258"),
+            (json!({"prompt": ["x", [258]]}), "prompt", "258"),
             (json!({"prompt": "x".repeat(512)}), "prompt", "512 tokens and the context holds 512"),
             (json!({"model": "other"}), "model", "\"toy\""),
             (json!({"top_logprobs": 2}), "top_logprobs", "completion"),
@@ -116,6 +116,7 @@ fn a_field_that_would_change_the_answer_is_refused() {
         &[
             (json!({"lora_path": "a"}), "lora_path", "not supported"),
             (json!({"guided_json": {"type": "object"}}), "guided_json", "not supported"),
+            (json!({"guided_json": {}}), "guided_json", "not supported"),
             (json!({"cache_salt": "a"}), "cache_salt", "not supported"),
             (json!({"prompt_logprobs": 0}), "prompt_logprobs", "not supported"),
             (json!({"best_of": 2}), "best_of", "only 1"),
@@ -204,6 +205,9 @@ fn only_unknown_fields_are_warned_of_and_the_list_is_bounded() {
     let harmless = json!({"prompt": "x", "user": "u", "metadata": {}, "stream_options": {}, "lora_path": null,
         "use_beam_search": false, "length_penalty": 1.0, "best_of": 1, "tools": [], "temperature": null});
     assert_eq!(plan(&toy(), &harmless).warnings(), [""; 0]);
+
+    let nested = json!({"prompt": "x", "response_format": {"type": "json_object", "schema": {}}});
+    assert!(plan(&toy(), &nested).warnings()[0].contains("response_format.schema"));
 
     let unknown = (0..40).map(|at| (format!("field{at}{}", "x".repeat(1000)), json!(1))).collect();
     let plan = plan(&toy(), &merged(harmless, &Value::Object(unknown)));
