@@ -67,7 +67,7 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
 
     let engine = Vllm::new(&url)?;
     let mut info = engine.describe().await?;
-    (info.capabilities.engine, info.capabilities.constraints) = ("the demo engine", false);
+    (info.capabilities.engine, info.capabilities.constraints) = ("the demo engine".into(), false);
     let options = ModelOptions { name: DEMO_MODEL.to_owned(), ..ModelOptions::default() };
     let model = Model::load(&files, options, info)?;
     let config = Config {

@@ -23,14 +23,29 @@ pub struct Sampling {
     pub presence_penalty: f32,
     pub repetition_penalty: f32,
     pub logit_bias: Vec<(u32, f32)>,
-    /// The job's, and the end-of-sequence ids that the engine doesn't know.
+    /// The length of the model's logits, as far as its files and the engine tell.
+    pub vocab_size: u32,
     pub stop_token_ids: Vec<u32>,
+    /// All of the model's. An engine may know only some.
+    pub eos_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     pub constraint: Option<Constraint>,
     /// How many alternatives to report beside each sampled token's logprob.
     pub logprobs: Option<u32>,
     /// The same, for the prompt's tokens.
     pub prompt_logprobs: Option<u32>,
+    pub hidden_states: bool,
+}
+
+impl Sampling {
+    /// The stop ids for an engine that knows these EOS ids. It must know every ending token, to
+    /// hold it back for `min_tokens`.
+    pub fn stop_ids_beyond(&self, known_eos: &[u32]) -> Vec<u32> {
+        let eos =
+            self.eos_token_ids.iter().filter(|id| !self.ignore_eos && !known_eos.contains(id));
+        let eos = eos.filter(|id| !self.stop_token_ids.contains(id));
+        self.stop_token_ids.iter().chain(eos).copied().collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,4 +55,6 @@ pub enum Constraint {
     Regex(String),
     Grammar(String),
     Choice(Vec<String>),
+    /// XGrammar's format, in JSON: free text in which tags hold constrained parts.
+    StructuralTag(String),
 }

@@ -5,6 +5,10 @@ pub struct Step {
     pub prompt: Option<Vec<Token>>,
     /// The tokens sampled since the last step.
     pub tokens: Vec<Token>,
+    /// A vector for each position that the engine reports in this step.
+    pub hidden_states: Vec<Vec<f32>>,
+    /// The engine sampled tokens, which a later step will bring.
+    pub withholds_tokens: bool,
     /// Prompt tokens found in the engine's cache; 0 where the step doesn't say.
     pub cached_tokens: u32,
     /// Set on the stream's last step.

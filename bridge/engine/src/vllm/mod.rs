@@ -15,16 +15,7 @@ use tonic::transport::Channel;
 use crate::channel::{self, InvalidUrl, MAX_MESSAGE_BYTES};
 use crate::{Engine, EngineError, Steps};
 
-const CAPABILITIES: Capabilities = Capabilities {
-    engine: "vLLM",
-    constraints: true,
-    seeds: i32::MIN as i64..=i32::MAX as i64,
-    unset_seed: Some(-1),
-    max_top_logprobs: 20,
-    // Past these two, vLLM's GPU runner raises an exception inside the engine's own loop.
-    max_logit_bias: 1024,
-    max_masked_tokens: 128,
-};
+const MAX_LIST_LENGTH: u32 = 20;
 const MAX_ARCHIVE_BYTES: usize = 256 << 20;
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -56,7 +47,13 @@ impl Engine for Vllm {
             context_length: info.max_context_length,
             vocab_size: Some(info.vocab_size).filter(|&size| size > 0),
             eos_token_ids: info.eos_token_ids.iter().filter_map(|&id| id.try_into().ok()).collect(),
-            capabilities: CAPABILITIES,
+            weight_version: None,
+            capabilities: Capabilities {
+                hidden_states: false,
+                seeds: i32::MIN.into()..=i32::MAX.into(),
+                unset_seed: Some(-1),
+                ..Capabilities::full("vLLM")
+            },
         })
     }
 

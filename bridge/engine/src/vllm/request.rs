@@ -2,7 +2,7 @@ use inferry_generation::{Constraint, Generation, Sampling};
 use inferry_proto::vllm::sampling_params::Constraint as WireConstraint;
 use inferry_proto::vllm::{ChoiceConstraint, GenerateRequest, SamplingParams, TokenizedInput};
 
-use super::CAPABILITIES;
+use super::MAX_LIST_LENGTH;
 
 pub(super) fn request(generation: &Generation) -> GenerateRequest {
     let Generation { prompt, max_tokens, min_tokens, seed, sampling } = generation;
@@ -15,7 +15,10 @@ pub(super) fn request(generation: &Generation) -> GenerateRequest {
         presence_penalty,
         repetition_penalty,
         ref logit_bias,
-        ref stop_token_ids,
+        vocab_size: _,
+        stop_token_ids: _,
+        eos_token_ids: _,
+        hidden_states: _,
         ignore_eos,
         ref constraint,
         logprobs,
@@ -31,7 +34,7 @@ pub(super) fn request(generation: &Generation) -> GenerateRequest {
         repetition_penalty,
         max_tokens: Some(*max_tokens),
         min_tokens: *min_tokens,
-        stop_token_ids: stop_token_ids.clone(),
+        stop_token_ids: sampling.stop_ids_beyond(&[]),
         ignore_eos,
         n: 1,
         constraint: constraint.clone().map(wire_constraint),
@@ -51,7 +54,7 @@ pub(super) fn request(generation: &Generation) -> GenerateRequest {
 
 /// The list starts with the sampled token, likely or not, so the best `count` need one more place.
 fn list_length(count: u32) -> i32 {
-    if count == 0 { 0 } else { (count + 1).min(CAPABILITIES.max_top_logprobs).cast_signed() }
+    if count == 0 { 0 } else { (count + 1).min(MAX_LIST_LENGTH).cast_signed() }
 }
 
 fn wire_constraint(constraint: Constraint) -> WireConstraint {
@@ -60,6 +63,7 @@ fn wire_constraint(constraint: Constraint) -> WireConstraint {
         Constraint::JsonObject => WireConstraint::JsonObject(true),
         Constraint::Regex(pattern) => WireConstraint::Regex(pattern),
         Constraint::Grammar(rules) => WireConstraint::Grammar(rules),
+        Constraint::StructuralTag(tag) => WireConstraint::StructuralTag(tag),
         Constraint::Choice(choices) => WireConstraint::Choice(ChoiceConstraint { choices }),
     }
 }

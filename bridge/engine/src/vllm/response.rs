@@ -2,7 +2,7 @@ use inferry_generation::{Finish, Sampling, Step, Token};
 use inferry_proto::vllm::generate_response::Response;
 use inferry_proto::vllm::{Chunk, Complete, GenerateResponse, TopLogprobs};
 
-use super::CAPABILITIES;
+use super::MAX_LIST_LENGTH;
 use crate::EngineError;
 
 pub(super) fn step(response: GenerateResponse, asked: &Sampling) -> Result<Step, EngineError> {
@@ -46,7 +46,7 @@ fn from_chunk(chunk: Chunk, asked: &Sampling) -> Result<Step, String> {
             scored(given.token_ids, values, given.top_logprobs, count)
         })
         .transpose()?;
-    Ok(Step { prompt, tokens, cached_tokens, finish: None })
+    Ok(Step { prompt, tokens, cached_tokens, ..Step::default() })
 }
 
 fn scored(
@@ -75,7 +75,7 @@ fn candidates(list: TopLogprobs, count: u32) -> Result<Vec<(u32, f32)>, String> 
     }
     // At the cap there is no spare place for the sampled token. If it comes last it may be the
     // 20th or the 2,000th, so it is left out.
-    let rank_is_unknown = count == CAPABILITIES.max_top_logprobs
+    let rank_is_unknown = count == MAX_LIST_LENGTH
         && values.len() == count as usize
         && values.split_first().is_some_and(|(sampled, rest)| rest.iter().all(|v| v > sampled));
     Ok(token_ids.into_iter().zip(values).skip(usize::from(rank_is_unknown)).collect())

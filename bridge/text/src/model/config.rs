@@ -15,6 +15,7 @@ pub(super) struct Config {
     pub special_tokens: BTreeMap<&'static str, String>,
     pub chat_template: Option<String>,
     pub eos_ids: Vec<u32>,
+    pub vocab_size: Option<u32>,
     pub defaults: Knobs,
 }
 
@@ -45,13 +46,17 @@ impl Config {
             .filter_map(|id| u32::try_from(id.as_u64()?).ok())
             .collect();
 
+        let vocab_size = [&model, &model["text_config"]]
+            .into_iter()
+            .find_map(|config| u32::try_from(config["vocab_size"].as_u64()?).ok());
+
         let unusable = |problem| LoadError::new("generation_config.json", problem);
         let asked = Option::<KnobsAsked>::deserialize(&generation)
             .map_err(|error| unusable(error.to_string()))?
             .unwrap_or_default();
         let defaults = asked.over(Knobs::OPENAI).map_err(|error| unusable(error.message))?;
 
-        Ok(Self { special_tokens, chat_template, eos_ids, defaults })
+        Ok(Self { special_tokens, chat_template, eos_ids, vocab_size, defaults })
     }
 }
 

@@ -46,7 +46,7 @@ impl LoadError {
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
     pub name: String,
-    /// Tells two sets of weights apart in the fingerprint.
+    /// Tells two sets of weights apart in the fingerprint. By default, the engine's weight version.
     pub revision: Option<String>,
     /// Replaces the template in the model's files.
     pub chat_template: Option<String>,
@@ -59,6 +59,7 @@ pub struct Model {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) template: Option<ChatTemplate>,
+    pub(crate) logits_size: u32,
     pub(crate) eos_ids: BTreeSet<u32>,
     pub(crate) defaults: Knobs,
 }
@@ -73,8 +74,9 @@ impl Model {
             LoadError::new("tokenizer.json", "not found; transformers' `save_pretrained` writes it")
         })?;
         let tokenizer = Tokenizer::from_json(tokenizer_json)?;
-        let vocabulary = Vocabulary::new(&tokenizer, engine.vocab_size)?;
         let config = Config::read(files)?;
+        let known_size = engine.vocab_size.or(config.vocab_size);
+        let vocabulary = Vocabulary::new(&tokenizer, known_size)?;
 
         let named_eos = config.special_tokens.get("eos_token").and_then(|text| tokenizer.id(text));
         let eos_ids = (config.eos_ids.iter().chain(&named_eos).chain(&engine.eos_token_ids))
@@ -83,7 +85,8 @@ impl Model {
             .collect();
 
         let source = options.chat_template.or(config.chat_template);
-        let settings = [&source, &options.revision].map(|text| text.as_deref().unwrap_or_default());
+        let revision = options.revision.or(engine.weight_version.clone());
+        let settings = [&source, &revision].map(|text| text.as_deref().unwrap_or_default());
         let texts = settings.into_iter().chain(config.special_tokens.values().map(String::as_str));
         let fingerprint =
             fingerprint(std::iter::once(tokenizer_json.as_slice()).chain(texts.map(str::as_bytes)));
@@ -93,6 +96,7 @@ impl Model {
         Ok(Self {
             name: options.name,
             fingerprint,
+            logits_size: known_size.unwrap_or(vocabulary.size()),
             engine,
             tokenizer,
             vocabulary,
@@ -112,6 +116,11 @@ impl Model {
 
     pub fn context_length(&self) -> u32 {
         self.engine.context_length
+    }
+
+    /// One more than the tokenizer's last id.
+    pub fn tokenizer_size(&self) -> u32 {
+        self.vocabulary.size()
     }
 
     pub fn has_chat_template(&self) -> bool {

@@ -82,6 +82,11 @@ impl Vocabulary {
         text[text.floor_char_boundary(at)..].chars().next()
     }
 
+    /// One more than the tokenizer's last id.
+    pub fn size(&self) -> u32 {
+        self.pieces.len() as u32
+    }
+
     pub(super) fn is_engine_id(&self, id: u32) -> bool {
         self.engine_size.is_none_or(|size| id < size)
     }

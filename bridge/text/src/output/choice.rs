@@ -7,6 +7,7 @@ use inferry_schemas::{
 
 use super::decoder::Decoder;
 use super::echo::Echo;
+use super::hidden::HiddenStates;
 use super::stops::StopScanner;
 use super::{JSON_BYTES_PER_BYTE, JSON_BYTES_PER_ID, Rules, logprobs};
 use crate::model::{Model, Piece};
@@ -30,6 +31,7 @@ pub struct Choice<'a> {
     lost_scores: bool,
 
     unread: VecDeque<Token>,
+    hidden_states: HiddenStates,
     /// How the choice ends if none of the unread tokens ends it.
     end_after_unread: Option<FinishReason>,
     token_count: u32,
@@ -65,6 +67,7 @@ impl<'a> Choice<'a> {
             echo: Echo::new(&model.vocabulary, rules, prompt),
             lost_scores: false,
             unread: VecDeque::new(),
+            hidden_states: HiddenStates::default(),
             end_after_unread: None,
             token_count: 0,
             cached_tokens: 0,
@@ -77,7 +80,7 @@ impl<'a> Choice<'a> {
 
     /// Takes the engine's next step. A finished choice reads only its cached count.
     pub fn accept(&mut self, step: Step) -> Result<(), JobError> {
-        let Step { prompt, tokens, cached_tokens, finish } = step;
+        let Step { prompt, tokens, hidden_states, cached_tokens, finish, .. } = step;
         self.cached_tokens = self.cached_tokens.max(cached_tokens);
         if let Some(echo) = self.echo.as_mut().filter(|echo| echo.awaits_scores())
             && (prompt.is_some() || !tokens.is_empty() || finish.is_some())
@@ -85,6 +88,9 @@ impl<'a> Choice<'a> {
             echo.score(prompt)?;
         }
         if !self.is_finished() {
+            if self.rules.hidden_states {
+                self.hidden_states.accept(hidden_states, !tokens.is_empty())?;
+            }
             self.unread.extend(tokens);
             self.end_after_unread = self.end_after_unread.or(finish.map(|finish| match finish {
                 Finish::Stop => FinishReason::Stop,
@@ -121,7 +127,7 @@ impl<'a> Choice<'a> {
 
     /// Whether more events are waiting to be built.
     pub fn has_backlog(&self) -> bool {
-        self.echo.is_some() || !self.unread.is_empty()
+        self.echo.is_some() || !self.unread.is_empty() || !self.hidden_states.is_empty()
     }
 
     /// Whether it ended on a sampled token at which the engine, which sees no text, ends as well.
@@ -143,7 +149,10 @@ impl<'a> Choice<'a> {
     fn next_delta(&mut self) -> Result<Option<Delta>, JobError> {
         let mut delta = Delta::default();
         delta.index = self.index;
-        let mut size = 0;
+        let mut size = self.hidden_states.fill(&mut delta, self.event_size);
+        if !self.hidden_states.is_empty() {
+            return Ok(Some(delta));
+        }
         let end = loop {
             if self.token_count == self.prompt.max_tokens && !self.lost_scores {
                 break Some(End::Other(FinishReason::Length));
@@ -157,7 +166,7 @@ impl<'a> Choice<'a> {
             let (piece, logprob) = match self.look_up(token) {
                 Ok(found) => found,
                 // The good tokens go out first. The next call meets the bad one again.
-                Err(_) if !delta.token_ids.is_empty() => break None,
+                Err(_) if size > 0 => break None,
                 Err(error) => return Err(error),
             };
             size += JSON_BYTES_PER_ID + piece.bytes.len() * JSON_BYTES_PER_BYTE;
@@ -170,7 +179,7 @@ impl<'a> Choice<'a> {
         if let Some(end) = end {
             self.finish(end, &mut delta);
         }
-        Ok((end.is_some() || !delta.token_ids.is_empty()).then_some(delta))
+        Ok((end.is_some() || size > 0).then_some(delta))
     }
 
     fn look_up(&self, token: &Token) -> Result<(&'a Piece, Option<Logprob>), JobError> {

@@ -3,6 +3,7 @@
 mod choice;
 mod decoder;
 mod echo;
+mod hidden;
 mod logprobs;
 mod stops;
 
@@ -15,6 +16,8 @@ pub(crate) use stops::StopString;
 const JSON_BYTES_PER_BYTE: usize = 6;
 /// The longest that an id gets in a JSON list.
 const JSON_BYTES_PER_ID: usize = 11;
+/// The longest that a float gets in a JSON list.
+const JSON_BYTES_PER_FLOAT: usize = 17;
 
 /// How a job wants its tokens turned into an answer.
 pub(crate) struct Rules {
@@ -32,4 +35,5 @@ pub(crate) struct Rules {
     pub tokens_as_ids: bool,
     pub echo: bool,
     pub return_prompt_ids: bool,
+    pub hidden_states: bool,
 }

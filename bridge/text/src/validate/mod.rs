@@ -86,6 +86,7 @@ fn rules(model: &Model, job: &Job, kind: JobKind) -> Result<Rules, JobError> {
         logprobs: sampling::logprobs(job, kind, model.engine.capabilities.max_top_logprobs)?,
         tokens_as_ids: job.return_tokens_as_token_ids == Some(true),
         echo: job.echo == Some(true),
+        hidden_states: job.return_hidden_states == Some(true),
         return_prompt_ids: job.return_token_ids == Some(true),
     })
 }

@@ -50,6 +50,7 @@ pub(super) fn sampling(
         presence_penalty,
         repetition_penalty,
     } = KnobsAsked::from(job).over(model.defaults)?;
+    check_engine_limits(model, rules, repetition_penalty)?;
     Ok(Sampling {
         temperature,
         top_p,
@@ -59,11 +60,14 @@ pub(super) fn sampling(
         presence_penalty,
         repetition_penalty,
         logit_bias: logit_bias(model, job)?,
-        stop_token_ids: engine_stop_ids(model, rules)?,
+        vocab_size: model.logits_size,
+        stop_token_ids: rules.stop_token_ids.iter().copied().collect(),
+        eos_token_ids: model.eos_ids.iter().copied().collect(),
         ignore_eos: rules.ignore_eos,
         constraint: constraint.map(|(_, constraint)| constraint),
         logprobs: rules.logprobs,
         prompt_logprobs: rules.logprobs.filter(|_| rules.echo),
+        hidden_states: rules.hidden_states,
     })
 }
 
@@ -87,7 +91,7 @@ fn check_constraint(
 
 fn logit_bias(model: &Model, job: &Job) -> Result<Vec<(u32, f32)>, JobError> {
     let Some(biases) = &job.logit_bias else { return Ok(Vec::new()) };
-    let Capabilities { engine, max_logit_bias, .. } = model.engine.capabilities;
+    let Capabilities { ref engine, max_logit_bias, .. } = model.engine.capabilities;
     let check = |(key, &bias): (&String, &f64)| {
         // Only one spelling of each id, or "7" and "07" would overwrite each other.
         let id = (key.parse::<u32>().ok().filter(|id| id.to_string() == *key))
@@ -106,19 +110,27 @@ fn logit_bias(model: &Model, job: &Job) -> Result<Vec<(u32, f32)>, JobError> {
     .map_err(|problem| invalid("logit_bias", problem))
 }
 
-/// The engine must know every ending token, to hold it back for `min_tokens`.
-fn engine_stop_ids(model: &Model, rules: &Rules) -> Result<Vec<u32>, JobError> {
-    let Capabilities { engine, max_masked_tokens, .. } = model.engine.capabilities;
-    let room = max_masked_tokens.saturating_sub(model.eos_ids.len());
-    if rules.min_tokens > 0 && rules.stop_token_ids.len() > room {
-        let problem = format!("with min_tokens, {engine} takes at most {room} of them");
-        return Err(invalid("stop_token_ids", problem));
+fn check_engine_limits(
+    model: &Model,
+    rules: &Rules,
+    repetition_penalty: f32,
+) -> Result<(), JobError> {
+    let capabilities = &model.engine.capabilities;
+    let refuse =
+        |field, limit: &str| Err(unsupported(field, format!("{} {limit}", capabilities.engine)));
+    let most_penalty = capabilities.max_repetition_penalty;
+    let most_masked = capabilities.max_masked_tokens.saturating_sub(model.eos_ids.len());
+    if rules.hidden_states && !capabilities.hidden_states {
+        refuse("return_hidden_states", "does not report hidden states")
+    } else if repetition_penalty > most_penalty.into() {
+        refuse("repetition_penalty", &format!("takes at most {most_penalty}"))
+    } else if rules.min_tokens > 0 && !capabilities.min_tokens {
+        refuse("min_tokens", "can't take it")
+    } else if rules.min_tokens > 0 && rules.stop_token_ids.len() > most_masked {
+        refuse("stop_token_ids", &format!("takes at most {most_masked} of them with min_tokens"))
+    } else {
+        Ok(())
     }
-    let mut ids = rules.stop_token_ids.clone();
-    if !rules.ignore_eos {
-        ids.extend(model.eos_ids.iter().filter(|id| !model.engine.eos_token_ids.contains(id)));
-    }
-    Ok(ids.into_iter().collect())
 }
 
 /// The seed of each sample.
@@ -128,7 +140,7 @@ pub(super) fn seeds(
     capabilities: &Capabilities,
     warnings: &mut Warnings,
 ) -> Vec<Option<i64>> {
-    let Capabilities { engine, seeds, unset_seed, .. } = capabilities;
+    let Capabilities { engine, seeded, seeds, unset_seed, .. } = capabilities;
     let (least, most) = (*seeds.start(), *seeds.end());
     let mut change = None;
     let mut for_engine = |seed: i64| {
@@ -143,7 +155,9 @@ pub(super) fn seeds(
         }
     };
     let chosen = (0..samples).map(|sample| for_engine(seed?.wrapping_add(sample.into()))).collect();
-    if let Some(change) = change {
+    let ignored =
+        seed.filter(|_| !seeded).map(|_| "takes no seed, so the answer may vary".to_owned());
+    if let Some(change) = ignored.or(change) {
         warnings.add(format!("`seed`: {engine} {change}"));
     }
     chosen

@@ -98,12 +98,6 @@ pub(super) fn check(job: &Job, kind: JobKind, warnings: &mut Warnings) -> Result
     if job.tool_choice.as_ref().is_some_and(|choice| choice != "none" && choice != "auto") {
         return Err(unsupported("tool_choice", r#"with no tools, it must be "none" or "auto""#));
     }
-    if job.return_hidden_states == Some(true) {
-        return Err(unsupported(
-            "return_hidden_states",
-            "the engine does not report hidden states",
-        ));
-    }
     for (name, value) in job.other.iter().filter(|(_, value)| !value.is_null()) {
         if let Some(only) = only_value(name, job, kind) {
             if *value != only && (only.as_f64().is_none() || only.as_f64() != value.as_f64()) {

@@ -155,7 +155,7 @@ fn eos_ids_come_from_every_file_and_from_the_engine() {
         );
     }
     let told =
-        |fields| plan(&model, &completion(fields)).generation(0).sampling.stop_token_ids.clone();
+        |fields| plan(&model, &completion(fields)).generation(0).sampling.stop_ids_beyond(&[5, 12]);
     assert_eq!(told(json!({})), [9, 11, EOS]);
 
     let ignoring = json!({"ignore_eos": true, "stop_token_ids": [98]});
@@ -381,4 +381,20 @@ fn a_prompt_whose_scoring_is_cancelled_does_not_pass_for_scored() {
     let mut choice = plan.choice(0, FRAME_BYTES);
     choice.cancel();
     assert_eq!(json!(choice.next_event().unwrap())["finish_reason"], "cancelled");
+}
+
+#[test]
+fn hidden_states_come_before_the_finish_in_frames_that_fit_or_fail_the_job() {
+    let engine = EngineInfo { capabilities: Capabilities::full("the engine"), ..engine() };
+    let model = load_on(&Toy::byte_level(&[]).files(), engine);
+    let plan = plan(&model, &completion(json!({"return_hidden_states": true})));
+    let with = |hidden_states| vec![Step { hidden_states, ..step(&[97, EOS]) }];
+
+    let split = events(&plan, with(vec![vec![0.5; 20]; 5]), 1000);
+    assert_eq!(column(&json!(split), "finish_reason"), json!([null, null, "stop"]));
+    assert_eq!(fold(split).unwrap().hidden_states, vec![vec![0.5; 20]; 5]);
+    for hidden_states in [vec![], vec![vec![f32::NAN]]] {
+        let error = fold(events(&plan, with(hidden_states), FRAME_BYTES)).unwrap_err();
+        assert_eq!((error.code, error.retryable), (502, false));
+    }
 }

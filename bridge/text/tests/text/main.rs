@@ -22,14 +22,14 @@ fn engine() -> EngineInfo {
         context_length: 512,
         vocab_size: None,
         eos_token_ids: Vec::new(),
+        weight_version: None,
         capabilities: Capabilities {
-            engine: "the engine",
-            constraints: true,
+            hidden_states: false,
             seeds: i32::MIN.into()..=i32::MAX.into(),
             unset_seed: Some(-1),
-            max_top_logprobs: 20,
             max_logit_bias: 4,
             max_masked_tokens: 4,
+            ..Capabilities::full("the engine")
         },
     }
 }

@@ -252,3 +252,25 @@ fn another_fingerprint_is_a_retryable_409() {
     let error = try_plan(&model, &json!({"prompt": "x", "fingerprint": "fp_0"})).err().unwrap();
     assert_eq!((error.code, error.retryable), (409, true));
 }
+
+#[test]
+fn what_an_engine_cannot_do_is_refused_in_its_name() {
+    let capabilities = Capabilities {
+        constraints: false,
+        min_tokens: false,
+        hidden_states: false,
+        seeded: false,
+        max_repetition_penalty: 2,
+        ..Capabilities::full("Feeble")
+    };
+    let model = load_on(&Toy::byte_level(&[]).files(), EngineInfo { capabilities, ..engine() });
+    let fields = json!({"regex": "a", "min_tokens": 1, "return_hidden_states": true, "repetition_penalty": 2.5});
+    for (field, value) in fields.as_object().unwrap() {
+        let error = try_plan(&model, &json!({"prompt": "x", field: value})).err().unwrap();
+        assert!(error.param.as_ref() == Some(field) && error.message.contains("Feeble"), "{error}");
+    }
+    assert!(
+        plan(&model, &json!({"prompt": "x", "seed": 1})).warnings()[0]
+            .contains("Feeble takes no seed")
+    );
+}
