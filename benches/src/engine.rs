@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use inferry_local::DEMO_MODEL;
-use inferry_proto::vllm::generate_response::Response as Message;
-use inferry_proto::vllm::vllm_engine_server::{VllmEngine, VllmEngineServer};
-use inferry_proto::vllm::*;
+use inferry_proto::vllm_smg::generate_response::Response as Message;
+use inferry_proto::vllm_smg::vllm_engine_server::{VllmEngine, VllmEngineServer};
+use inferry_proto::vllm_smg::*;
 use tokio::net::TcpListener;
 use tokio::time::Instant;
 use tonic::codegen::BoxStream;

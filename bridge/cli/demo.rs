@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use inferry_client::Client;
-use inferry_engine::{Engine, Vllm};
+use inferry_engine::{Engines, Expectation, Options};
 use inferry_files::Hub;
 use inferry_local::{DEMO_MODEL, LocalEngine, NatsServer};
 use inferry_schemas::{Job, JobKind, Message, Subjects};
@@ -65,11 +65,15 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
     tokio::spawn(local.serve(listener));
     note(&format!("A CPU engine runs {DEMO_MODEL} at {url}"));
 
-    let engine = Vllm::new(&url)?;
-    let mut info = engine.describe().await?;
+    let engines =
+        Engines::new(Options { engines: vec![url], ..Options::default() })?.connect().await?;
+    let mut info = engines.info.clone();
     (info.capabilities.engine, info.capabilities.constraints) = ("the demo engine".into(), false);
     let options = ModelOptions { name: DEMO_MODEL.to_owned(), ..ModelOptions::default() };
     let model = Model::load(&files, options, info)?;
+    let tokenizer_size = model.tokenizer_size();
+    let engine =
+        engines.serve(Expectation { tokenizer_size, same_name: true, same_weights: true })?;
     let config = Config {
         subjects: Subjects::default(),
         max_concurrency: 4,
@@ -78,7 +82,7 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
     };
     // On one connection, the server sees the worker's subscriptions before the client's job.
     let nats = async_nats::connect(server.url()).await?;
-    let worker = Worker::subscribe(nats.clone(), Arc::new(engine), model, config).await?;
+    let worker = Worker::subscribe(nats.clone(), engine, model, config).await?;
     tokio::spawn(worker.serve(std::future::pending()));
     note(&format!("A worker serves {}", Subjects::default().job(JobKind::Chat, DEMO_MODEL)));
     Ok((server, Client::new(nats)))

@@ -1,31 +1,28 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use async_nats::{ConnectError, ConnectErrorKind};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
-use inferry_engine::{Engine, EngineError, Vllm};
-use inferry_generation::EngineInfo;
-use inferry_text::{FILE_NAMES, Files, Model, ModelOptions};
+use inferry_client::Client;
+use inferry_engine::Expectation;
+use inferry_text::{FILE_NAMES, Model, ModelOptions};
 use inferry_worker::{Config, Worker};
 
 use crate::bus::Bus;
+use crate::engines::{EngineFlags, tokenizer_files};
 use crate::signals::Signals;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
-const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(60);
-const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     bus: Bus,
-    /// The engine's gRPC address, such as http://127.0.0.1:8000
-    #[arg(long, env = "INFERRY_ENGINE", value_name = "URL")]
-    engine: String,
+    #[command(flatten)]
+    engines: EngineFlags,
     /// The name that jobs ask for [default: the engine's]
     #[arg(long, env = "INFERRY_MODEL", value_name = "NAME")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -36,7 +33,7 @@ pub struct Args {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, env = "INFERRY_CHAT_TEMPLATE", value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    /// A label for the model's weights, which goes into the fingerprint
+    /// A label for the model's weights, which goes into the fingerprint [default: the engine's]
     #[arg(long, env = "INFERRY_REVISION", value_name = "LABEL")]
     revision: Option<String>,
     /// The most engine calls at once
@@ -62,7 +59,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn start(args: Args) -> anyhow::Result<Worker> {
-    let engine = Vllm::new(&args.engine).context("--engine")?;
+    let engines = args.engines.engines()?;
     // What the flags name is read first, so that a slip shows before any waiting.
     let read =
         |path| std::fs::read_to_string(path).with_context(|| format!("--chat-template {path:?}"));
@@ -74,13 +71,14 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         None => None,
     };
 
-    let client = wait_for("NATS", || args.bus.connect(), nats_may_come_up).await?;
-    let info =
-        wait_for("the engine", || describe(&engine, &args.engine), engine_may_come_up).await?;
+    let client = wait_for_nats(&args.bus).await?;
+    let engines = engines.connect().await?;
+    let info = engines.info.clone();
     let files = match named_files {
         Some(files) => files,
-        None => engine_files(&engine, &info).await?,
+        None => tokenizer_files(&engines).await?,
     };
+    let (same_name, same_weights) = (args.model.is_none(), args.revision.is_none());
     let name =
         args.model.or(info.model.clone()).context("the engine names no model: set --model")?;
     let options = ModelOptions { name, revision: args.revision, chat_template };
@@ -88,6 +86,8 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         Some(source) => format!("can't use --tokenizer {source:?}"),
         None => "can't use the engine's tokenizer, so set --tokenizer".to_owned(),
     })?;
+    let tokenizer_size = model.tokenizer_size();
+    let engine = engines.serve(Expectation { tokenizer_size, same_name, same_weights })?;
     if !model.has_chat_template() {
         tracing::warn!("the model has no chat template, so chat jobs need --chat-template");
     }
@@ -98,21 +98,17 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         max_queue: args.max_queue,
         engine_timeout: Duration::from_secs(args.engine_timeout),
     };
-    Ok(Worker::subscribe(client.nats().clone(), Arc::new(engine), model, config).await?)
+    Ok(Worker::subscribe(client.nats().clone(), engine, model, config).await?)
 }
 
-async fn wait_for<T, F: Future<Output = anyhow::Result<T>>>(
-    what: &str,
-    attempt: impl Fn() -> F,
-    may_come_up: fn(&anyhow::Error) -> bool,
-) -> anyhow::Result<T> {
+async fn wait_for_nats(bus: &Bus) -> anyhow::Result<Client> {
     let mut last_cause = String::new();
     loop {
-        match attempt().await {
+        match bus.connect().await {
             Err(error) if may_come_up(&error) => {
-                let cause = format!("{error}: {}", error.root_cause());
+                let cause = error.root_cause().to_string();
                 if cause != last_cause {
-                    tracing::info!(cause, "waiting for {what}");
+                    tracing::info!(cause, "waiting for NATS");
                 }
                 last_cause = cause;
                 tokio::time::sleep(RETRY_AFTER).await;
@@ -122,35 +118,8 @@ async fn wait_for<T, F: Future<Output = anyhow::Result<T>>>(
     }
 }
 
-fn nats_may_come_up(error: &anyhow::Error) -> bool {
+fn may_come_up(error: &anyhow::Error) -> bool {
     use ConnectErrorKind::{Dns, Io, TimedOut};
     let Some(inferry_client::Error::Nats(cause)) = error.downcast_ref() else { return false };
     matches!(cause.downcast_ref().map(ConnectError::kind), Some(Dns | Io | TimedOut))
-}
-
-fn engine_may_come_up(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(EngineError::Lost(_) | EngineError::Overloaded(_)))
-}
-
-async fn describe(engine: &dyn Engine, url: &str) -> anyhow::Result<EngineInfo> {
-    (tokio::time::timeout(DESCRIBE_TIMEOUT, engine.describe()).await)
-        .unwrap_or_else(|_| Err(EngineError::Lost("it does not answer".to_owned())))
-        .with_context(|| format!("no `vllm serve --grpc` answers at {url}"))
-}
-
-/// The engine's own copy if it will send it, else what it names: a folder here, or a hub id.
-async fn engine_files(engine: &dyn Engine, info: &EngineInfo) -> anyhow::Result<Files> {
-    let fetch = async {
-        let zip = tokio::time::timeout(ARCHIVE_TIMEOUT, engine.tokenizer_archive()).await??;
-        let files = inferry_files::from_archive(&zip, &FILE_NAMES)?;
-        ensure!(files.contains_key(FILE_NAMES[0]), "its archive has no {}", FILE_NAMES[0]);
-        Ok(files)
-    };
-    let refusal = match fetch.await {
-        Ok(files) => return Ok(files),
-        Err(error) => error,
-    };
-    let advice = format!("set --tokenizer, since the engine did not send its own ({refusal})");
-    let source = info.tokenizer.as_ref().context(advice.clone())?;
-    inferry_files::from_source(source, &FILE_NAMES).await.context(advice)
 }

@@ -1,8 +1,8 @@
 //! Jobs that go well, and jobs that are refused.
 
-use inferry_proto::vllm::generate_response::Response;
-use inferry_proto::vllm::sampling_params::Constraint;
-use inferry_proto::vllm::*;
+use inferry_proto::vllm_smg::generate_response::Response;
+use inferry_proto::vllm_smg::sampling_params::Constraint;
+use inferry_proto::vllm_smg::*;
 use inferry_testkit::{chunk, complete, scored_chunk};
 
 use crate::*;

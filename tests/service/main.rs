@@ -14,7 +14,7 @@ mod startup;
 
 use inferry_client::Client;
 use inferry_local::NatsServer;
-use inferry_proto::vllm::ModelInfo;
+use inferry_proto::vllm_smg::ModelInfo;
 use inferry_testkit::{Bus, Inbox, Process, Script, ScriptedEngine, Toy};
 use serde_json::{Value, json};
 

@@ -20,6 +20,32 @@ pub enum EngineError {
     Unimplemented(String),
 }
 
+/// A server that can't be used as the flags say. Waiting won't mend it.
+#[derive(Debug, thiserror::Error)]
+#[error("{url}: {problem}")]
+pub struct SetupError {
+    pub(crate) url: String,
+    pub(crate) problem: String,
+}
+
+impl EngineError {
+    /// For a protocol that reports a failure with an HTTP status code.
+    pub(crate) fn from_http(code: u32, message: String) -> Self {
+        match code {
+            429 => Self::Overloaded(message),
+            // SGLang's code for a full queue, too.
+            503 if message.contains("queue is full") => Self::Overloaded(message),
+            503 => Self::Lost(message),
+            400..500 => Self::Rejected(message),
+            _ => Self::Failed(message),
+        }
+    }
+
+    pub(crate) fn unfinished() -> Self {
+        Self::Aborted("its stream ended with no finish reason".to_owned())
+    }
+}
+
 impl From<Status> for EngineError {
     fn from(status: Status) -> Self {
         // Only a status that this side made up, for a broken connection, has a source.

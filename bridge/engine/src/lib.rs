@@ -1,26 +1,33 @@
 //! Engines behind one small trait. An engine only samples: nothing here knows text.
+//!
+//! [`Engines`] is all of a worker's servers as one engine. It detects each one's [`Protocol`],
+//! watches its health, and joins prefill servers to decode servers.
 
+mod adapters;
 mod channel;
+mod engines;
 mod error;
-mod vllm;
+mod expectation;
+mod member;
+mod protocol;
+mod router;
+mod split;
 
 use futures_util::stream::BoxStream;
-use inferry_generation::{EngineInfo, Generation, Step};
+use inferry_generation::{Generation, Step};
 
-pub use channel::InvalidUrl;
-pub use error::EngineError;
-pub use vllm::Vllm;
+pub use engines::{Connected, Engines, Options};
+pub use error::{EngineError, SetupError};
+pub use expectation::Expectation;
+pub use protocol::Protocol;
 
 /// One engine call. Dropping it aborts the call.
 pub type Steps = BoxStream<'static, Result<Step, EngineError>>;
 
-#[async_trait::async_trait]
 pub trait Engine: Send + Sync {
-    async fn describe(&self) -> Result<EngineInfo, EngineError>;
-
-    /// A zip of the model's tokenizer files.
-    async fn tokenizer_archive(&self) -> Result<Vec<u8>, EngineError>;
+    /// Whether a call has a chance now.
+    fn is_available(&self) -> bool;
 
     /// The call starts when the stream is first polled.
-    fn generate(&self, generation: &Generation) -> Steps;
+    fn generate(&self, generation: Generation) -> Steps;
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use futures_util::StreamExt;
 use inferry_engine::{Engine, EngineError, Vllm};
 use inferry_generation::{Constraint, Finish, Generation, Sampling, Step, Token};
-use inferry_proto::vllm::generate_response::Response;
-use inferry_proto::vllm::{Chunk, GenerateRequest, ModelInfo, SamplingParams};
+use inferry_proto::vllm_smg::generate_response::Response;
+use inferry_proto::vllm_smg::{Chunk, GenerateRequest, ModelInfo, SamplingParams};
 use inferry_testkit::{Call, Recording, Script, ScriptedEngine, scored_chunk};
 use serde_json::Value;
 

@@ -31,8 +31,24 @@ pub struct Capabilities {
     pub max_repetition_penalty: u8,
     pub max_top_logprobs: u32,
     pub max_logit_bias: usize,
+    /// Only ids below this one can have a `logit_bias`.
+    pub biasable_ids: u32,
     /// How many ending tokens the engine can hold back for `min_tokens`.
     pub max_masked_tokens: usize,
+}
+
+impl EngineInfo {
+    /// What holds for a job that either engine may get.
+    pub fn and(mut self, other: &Self) -> Self {
+        self.model = self.model.or(other.model.clone());
+        self.tokenizer = self.tokenizer.or(other.tokenizer.clone());
+        self.weight_version = self.weight_version.or(other.weight_version.clone());
+        self.context_length = self.context_length.min(other.context_length);
+        self.vocab_size = self.vocab_size.into_iter().chain(other.vocab_size).min();
+        self.eos_token_ids.extend(&other.eos_token_ids);
+        self.capabilities = self.capabilities.and(&other.capabilities);
+        self
+    }
 }
 
 impl Capabilities {
@@ -49,9 +65,33 @@ impl Capabilities {
             unset_seed: None,
             max_repetition_penalty: 100,
             max_top_logprobs: 20,
+            biasable_ids: u32::MAX,
             // Past these two, vLLM's GPU runner raises an exception inside the engine's own loop.
             max_logit_bias: 1024,
             max_masked_tokens: 128,
+        }
+    }
+
+    fn and(self, other: &Self) -> Self {
+        let is_named = self.engine.split(" or ").any(|name| name == other.engine);
+        let (ours, theirs) = (&self.seeds, &other.seeds);
+        Self {
+            constraints: self.constraints && other.constraints,
+            min_tokens: self.min_tokens && other.min_tokens,
+            hidden_states: self.hidden_states && other.hidden_states,
+            seeded: self.seeded && other.seeded,
+            seeds: *ours.start().max(theirs.start())..=*ours.end().min(theirs.end()),
+            unset_seed: self.unset_seed.or(other.unset_seed),
+            max_repetition_penalty: self.max_repetition_penalty.min(other.max_repetition_penalty),
+            max_top_logprobs: self.max_top_logprobs.min(other.max_top_logprobs),
+            max_logit_bias: self.max_logit_bias.min(other.max_logit_bias),
+            biasable_ids: self.biasable_ids.min(other.biasable_ids),
+            max_masked_tokens: self.max_masked_tokens.min(other.max_masked_tokens),
+            engine: if is_named {
+                self.engine
+            } else {
+                format!("{} or {}", self.engine, other.engine)
+            },
         }
     }
 }

@@ -34,3 +34,21 @@ pub enum Finish {
     Stop,
     Length,
 }
+
+impl Step {
+    /// Makes one step of this and the next.
+    pub fn append(&mut self, next: Self) {
+        let Self { prompt, tokens, hidden_states, withholds_tokens, cached_tokens, finish } = next;
+        self.prompt = self.prompt.take().or(prompt);
+        self.tokens.extend(tokens);
+        self.hidden_states.extend(hidden_states);
+        self.withholds_tokens |= withholds_tokens;
+        self.cached_tokens = self.cached_tokens.max(cached_tokens);
+        self.finish = self.finish.or(finish);
+    }
+
+    /// Whether the engine has begun its answer, or ended it.
+    pub fn has_begun(&self) -> bool {
+        !self.tokens.is_empty() || self.withholds_tokens || self.finish.is_some()
+    }
+}

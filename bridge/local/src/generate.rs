@@ -1,10 +1,8 @@
 //! One call, from its prompt to its finish reason.
 
-use inferry_proto::vllm::generate_response::Response;
-use inferry_proto::vllm::{
-    Chunk, Complete, GenerateResponse, InputLogprob, InputLogprobs, OutputLogprobs, SamplingParams,
-    TopLogprobs,
-};
+use inferry_proto::smg::{InputLogprob, InputLogprobs, OutputLogprobs, TopLogprobs};
+use inferry_proto::vllm_smg::generate_response::Response;
+use inferry_proto::vllm_smg::{Chunk, Complete, GenerateResponse, SamplingParams};
 use tokio::sync::mpsc;
 use tonic::Status;
 
@@ -69,7 +67,7 @@ pub(crate) fn generate(
         }
         if sampler.ends_answer(id) || count == max_tokens {
             let finish_reason = if sampler.ends_answer(id) { "stop" } else { "length" }.to_owned();
-            delivers(Response::Complete(Complete { finish_reason, cached_tokens: 0 }));
+            delivers(Response::Complete(Complete { finish_reason, ..Complete::default() }));
             break;
         }
         logits = model.read(&[id], 1, &mut cache)?.concat();

@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use inferry_proto::vllm::{SamplingParams, TopLogprobs};
+use inferry_proto::smg::TopLogprobs;
+use inferry_proto::vllm_smg::SamplingParams;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 

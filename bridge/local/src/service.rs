@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use inferry_proto::vllm::vllm_engine_server::{VllmEngine, VllmEngineServer};
-use inferry_proto::vllm::{Empty, GenerateRequest, GenerateResponse, Health, ModelInfo};
+use inferry_proto::smg::{Empty, Health};
+use inferry_proto::vllm_smg::vllm_engine_server::{VllmEngine, VllmEngineServer};
+use inferry_proto::vllm_smg::{GenerateRequest, GenerateResponse, ModelInfo};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;

@@ -27,7 +27,7 @@ impl Call {
     /// Runs the choice to its end, or until `cancel` fires. Dropping the future aborts the call.
     pub async fn run(self, cancel: AbortRegistration) -> Result<Usage, JobError> {
         let mut choice = self.plan.choice(self.index, self.reply.max_frame_bytes());
-        let steps = self.engine.generate(&self.plan.generation(self.index));
+        let steps = self.engine.generate(self.plan.generation(self.index));
         let mut steps = Abortable::new(steps, cancel);
         loop {
             self.send_events(&mut choice).await?;
@@ -35,7 +35,12 @@ impl Call {
                 break;
             }
             match steps.next().await {
-                Some(Ok(step)) => choice.accept(step)?,
+                Some(Ok(step)) => {
+                    if step.withholds_tokens {
+                        self.reply.note_progress().await;
+                    }
+                    choice.accept(step)?;
+                }
                 Some(Err(error)) => return Err(self.job_error(&error, &choice)),
                 None if steps.is_aborted() => choice.cancel(),
                 None => {

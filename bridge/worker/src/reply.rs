@@ -47,6 +47,7 @@ pub(crate) struct Reply {
 struct Progress {
     seq: u64,
     last_event: Option<Instant>,
+    last_progress: Option<Instant>,
     /// Set for a job without `stream`.
     whole: Option<Box<Whole>>,
 }
@@ -66,7 +67,12 @@ impl Reply {
         let encoding =
             accept.map(|value| Encoding::from_accept(value.as_str())).unwrap_or_default();
         let streams = Job::asks_to_stream(&job.payload);
-        let progress = Progress { seq: 0, last_event: None, whole: (!streams).then(Box::default) };
+        let progress = Progress {
+            seq: 0,
+            last_event: None,
+            last_progress: None,
+            whole: (!streams).then(Box::default),
+        };
         Self { nats, subject, encoding, streams, progress: Mutex::new(progress) }
     }
 
@@ -79,11 +85,18 @@ impl Reply {
         limit - HEADER_ROOM.min(limit / 4)
     }
 
-    /// When the last event was sent or folded; now, if one is on its way. A ping is not one.
-    pub fn last_event(&self) -> Option<Instant> {
-        self.progress
-            .try_lock()
-            .map_or_else(|_| Some(Instant::now()), |progress| progress.last_event)
+    /// When the last event was sent or folded, and when the engine last got on with the job. Both
+    /// are now if an event is on its way. A ping is not an event.
+    pub fn last_event_and_progress(&self) -> (Option<Instant>, Option<Instant>) {
+        match self.progress.try_lock() {
+            Ok(progress) => (progress.last_event, progress.last_event.max(progress.last_progress)),
+            Err(_) => (Some(Instant::now()), Some(Instant::now())),
+        }
+    }
+
+    /// For an engine that is sampling, though its tokens can't be sent yet.
+    pub async fn note_progress(&self) {
+        self.progress.lock().await.last_progress = Some(Instant::now());
     }
 
     pub async fn ping(&self, control: &str) -> Result<(), JobError> {
@@ -167,12 +180,16 @@ fn least_bytes(event: &Event, encoding: Encoding) -> usize {
         Event::Prompt(prompt) => (&prompt.text, &prompt.token_ids, &prompt.logprobs),
         _ => return 0,
     };
+    let floats = match event {
+        Event::Delta(delta) => delta.hidden_states.iter().map(Vec::len).sum(),
+        _ => 0,
+    };
     let entries: usize = logprobs.iter().map(|entry| 1 + entry.top_logprobs.len()).sum();
     let empty_entry = match encoding {
         Encoding::Json => r#"{"id":0,"token":"","bytes":[],"logprob":0.0}"#.len(),
         _ => 3 + size_of::<f32>(),
     };
-    text.len() + ids.len() + entries * empty_entry
+    text.len() + ids.len() + entries * empty_entry + floats * size_of::<f32>()
 }
 
 fn headers(error: &JobError) -> HeaderMap {

@@ -109,9 +109,9 @@ impl Watch {
             let message = format!("the job did not finish within {} ms", timeout.as_millis());
             return Err(JobError::new(ErrorKind::Timeout, message).with_param("timeout_ms"));
         }
-        // From `start` on, a job always has an engine call, and its tokens make events.
-        let last_event = self.reply.last_event();
-        if last_event.is_some_and(|last| last.elapsed() >= self.engine_timeout) {
+        // From `start` on, a job always has an engine call.
+        let (last_event, last_progress) = self.reply.last_event_and_progress();
+        if last_progress.is_some_and(|last| last.elapsed() >= self.engine_timeout) {
             let message = format!("the engine sent no token for {:?}", self.engine_timeout);
             return Err(JobError::new(ErrorKind::EngineLost, message));
         }

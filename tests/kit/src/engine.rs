@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use futures_util::StreamExt;
 use inferry_files::Files;
-use inferry_proto::vllm::generate_response::Response;
-use inferry_proto::vllm::*;
+use inferry_proto::vllm_smg::generate_response::Response;
+use inferry_proto::vllm_smg::*;
 use prost::Message;
 use sha2::{Digest, Sha256};
 use tokio::sync::{Mutex, mpsc, oneshot};

@@ -1,6 +1,6 @@
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
-use inferry_proto::vllm::GenerateRequest;
+use inferry_proto::vllm_smg::GenerateRequest;
 use prost::Message;
 use serde_json::Value;
 use tonic::{Code, Status};

@@ -1,0 +1,128 @@
+//! `sglang.api.v1.SglangService`, which SGLang's Rust server speaks.
+
+mod reader;
+
+use inferry_generation::{Constraint, Generation, Sampling};
+use inferry_proto::sglang_native::sampling_params::Constraint as Wire;
+use inferry_proto::sglang_native::sglang_service_client::SglangServiceClient;
+use inferry_proto::sglang_native::{
+    Empty, GenerateRequest, IntList, OneBool, OneInt, OneOptionalInt, OneOptionalString,
+    OneSamplingParams, OneString, OneTokenIds, SamplingParams, TokenIds,
+};
+use tonic::transport::Channel;
+
+use super::choice_regex::choice_regex;
+use super::sglang::{ANY_OBJECT, logprob_start};
+use super::{Adapter, Part, Profile, call_id, if_implemented, stream};
+use crate::channel::MAX_MESSAGE_BYTES;
+use crate::{EngineError, Protocol, Steps};
+use reader::Reader;
+
+pub(crate) struct SglangNative {
+    client: SglangServiceClient<Channel>,
+    profile: Profile,
+    /// Whether a frame has only what is new, and not everything so far.
+    is_incremental: bool,
+}
+
+pub(crate) async fn connect(channel: Channel) -> Result<SglangNative, EngineError> {
+    let mut client = SglangServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let model = client.get_model_info(Empty {}).await?.into_inner();
+    let server = client.get_server_info(Empty {}).await?.into_inner();
+    // Speculative decoding keeps some of each request's context for its drafts.
+    let context = u64::from(server.max_context_length).saturating_sub(server.num_reserved_tokens);
+    let port = server.deployment_info.unwrap_or_default().disaggregation_bootstrap_port();
+    let profile = Profile::new(Protocol::SglangNative, context.cast_signed())?
+        .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)
+        .with_weight_version(model.weight_version)
+        .with_sglang_settings(&server.disaggregation_mode, port, server.skip_tokenizer_init);
+    Ok(SglangNative { client, profile, is_incremental: server.incremental_streaming_output })
+}
+
+#[async_trait::async_trait]
+impl Adapter for SglangNative {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    fn call(&self, generation: &Generation, part: Part) -> Steps {
+        let (mut client, request) = (self.client.clone(), request(generation, part));
+        let mut reader = Reader::new(generation.sampling.clone(), self.is_incremental);
+        stream::steps(async move { client.generate(request).await }, move |item| reader.step(item))
+    }
+
+    async fn is_healthy(&self) -> Result<bool, EngineError> {
+        let reply = if_implemented(self.client.clone().health_check(Empty {}).await)?;
+        Ok(reply.is_none_or(|health| health.healthy))
+    }
+}
+
+fn request(generation: &Generation, part: Part) -> GenerateRequest {
+    let Generation { ref prompt, max_tokens, min_tokens, seed, ref sampling } = *generation;
+    let Sampling {
+        temperature,
+        top_p,
+        top_k,
+        min_p,
+        frequency_penalty,
+        presence_penalty,
+        repetition_penalty,
+        ref logit_bias,
+        vocab_size: _,
+        stop_token_ids: _,
+        eos_token_ids: _,
+        ignore_eos,
+        ref constraint,
+        logprobs,
+        prompt_logprobs,
+        hidden_states,
+    } = **sampling;
+    let stop_ids = sampling.stop_ids_beyond(&[]).into_iter().map(i64::from);
+    let sampling_params = SamplingParams {
+        max_new_tokens: Some(max_tokens.into()),
+        stop_token_ids: Some(IntList { items: stop_ids.collect() }),
+        temperature: Some(widen(temperature)),
+        top_p: Some(widen(top_p)),
+        top_k: Some(top_k.map_or(-1, i64::from)),
+        min_p: Some(widen(min_p)),
+        frequency_penalty: Some(widen(frequency_penalty)),
+        presence_penalty: Some(widen(presence_penalty)),
+        repetition_penalty: Some(widen(repetition_penalty)),
+        min_new_tokens: Some(min_tokens.into()),
+        n: Some(1),
+        constraint: constraint.clone().map(|constraint| match constraint {
+            Constraint::JsonSchema(schema) => Wire::JsonSchema(schema),
+            Constraint::JsonObject => Wire::JsonSchema(ANY_OBJECT.to_owned()),
+            Constraint::Regex(pattern) => Wire::Regex(pattern),
+            Constraint::Grammar(rules) => Wire::Ebnf(rules),
+            Constraint::Choice(choices) => Wire::Regex(choice_regex(&choices)),
+            Constraint::StructuralTag(tag) => Wire::StructuralTag(tag),
+        }),
+        ignore_eos: Some(ignore_eos),
+        logit_bias: logit_bias.iter().map(|&(id, bias)| (id.to_string(), widen(bias))).collect(),
+        sampling_seed: seed,
+    };
+    let ids = prompt.iter().map(|id| id.cast_signed()).collect();
+    let flag = |value| Some(OneBool { one: Some(value) });
+    let whole = |value: i64| Some(OneInt { one: Some(value) });
+    let text = |value| Some(OneString { one: Some(value) });
+    let bootstrap = if let Part::Meet(at) = part { Some(at) } else { None };
+    GenerateRequest {
+        rid: text(call_id()),
+        input_ids: Some(OneTokenIds { one: Some(TokenIds { ids }) }),
+        stream: Some(true),
+        sampling_params: Some(OneSamplingParams { one: Some(sampling_params) }),
+        return_logprob: flag(logprobs.is_some()),
+        logprob_start_len: whole(logprob_start(prompt_logprobs).into()),
+        top_logprobs_num: whole(logprobs.unwrap_or(0).into()),
+        return_hidden_states: flag(hidden_states),
+        bootstrap_port: bootstrap.as_ref().map(|at| OneOptionalInt { one: whole(at.port.into()) }),
+        bootstrap_room: bootstrap.as_ref().map(|at| OneOptionalInt { one: whole(at.room.into()) }),
+        bootstrap_host: bootstrap.map(|at| OneOptionalString { one: text(at.host) }),
+    }
+}
+
+/// The caller's 0.7 as 0.7, and not as 0.699999988.
+fn widen(value: f32) -> f64 {
+    value.to_string().parse().unwrap_or(value.into())
+}

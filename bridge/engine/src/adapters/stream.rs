@@ -1,0 +1,28 @@
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future};
+use inferry_generation::Step;
+use tonic::{Response, Status, Streaming};
+
+use crate::{EngineError, Steps};
+
+/// A gRPC call's messages, each read as a step.
+pub(super) fn steps<T: Send + 'static>(
+    call: impl Future<Output = Result<Response<Streaming<T>>, Status>> + Send + 'static,
+    mut read: impl FnMut(T) -> Result<Step, EngineError> + Send + 'static,
+) -> Steps {
+    call.map_ok(Response::into_inner)
+        .try_flatten_stream()
+        .map(move |message| read(message?))
+        .boxed()
+}
+
+/// For a protocol whose last message holds something that must go out before its tokens.
+pub(super) fn all_in_last_step(steps: Steps) -> Steps {
+    let mut held = Step::default();
+    let hold = move |step: Step| {
+        let (is_last, withholds_tokens) = (step.finish.is_some(), !step.tokens.is_empty());
+        held.append(step);
+        let placeholder = Step { withholds_tokens, ..Step::default() };
+        future::ok(if is_last { std::mem::take(&mut held) } else { placeholder })
+    };
+    steps.and_then(hold).boxed()
+}

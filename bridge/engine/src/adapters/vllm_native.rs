@@ -1,0 +1,196 @@
+//! `vllm.Inference` and `vllm.Control`, which vLLM's Rust frontend speaks.
+
+use inferry_generation::{Constraint, Finish, Generation, Sampling, Step, Token};
+use inferry_proto::value::Kind;
+use inferry_proto::vllm_native::control_client::ControlClient;
+use inferry_proto::vllm_native::decoding::StructuredOutput as Wire;
+use inferry_proto::vllm_native::finish_info::Reason;
+use inferry_proto::vllm_native::inference_client::InferenceClient;
+use inferry_proto::vllm_native::{
+    CandidateCount, Candidates, Choices, Decoding, Empty, GenerateRequest, GenerateResponse,
+    KvCache, Output, RandomSampling, ResponseOptions, Stopping, TokenIds,
+};
+use inferry_proto::{Struct, Value};
+use tonic::transport::Channel;
+
+use super::scores::{check_first_choice, nonsense, scored, unscored};
+use super::{Adapter, Handover, Part, Profile, call_id, standard_health, stream};
+use crate::channel::MAX_MESSAGE_BYTES;
+use crate::{EngineError, Protocol, Steps};
+
+pub(crate) struct VllmNative {
+    channel: Channel,
+    profile: Profile,
+}
+
+pub(crate) async fn connect(channel: Channel) -> Result<VllmNative, EngineError> {
+    let mut control = ControlClient::new(channel.clone());
+    let model = control.get_model_info(Empty {}).await?.into_inner();
+    let server = control.get_server_info(Empty {}).await?.into_inner();
+    // Only a server that can change its weights answers this.
+    let version = control.get_weight_version(Empty {}).await.ok();
+    let profile = Profile::new(Protocol::VllmNative, server.max_model_len.into())?
+        .with_names(model.served_model_name, String::new(), &model.model_id)
+        .with_weight_version(version.map(|reply| reply.into_inner().weight_version));
+    Ok(VllmNative { channel, profile })
+}
+
+#[async_trait::async_trait]
+impl Adapter for VllmNative {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    fn call(&self, generation: &Generation, part: Part) -> Steps {
+        let request = request(generation, &part);
+        let client = InferenceClient::new(self.channel.clone());
+        let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (asked, mut has_begun) = (generation.sampling.clone(), false);
+        stream::steps(async move { client.generate_stream(request).await }, move |response| {
+            let step = step(response, &asked, &part)?;
+            if !has_begun {
+                has_begun = step.has_begun();
+                check_constraint_compiled(&step, &asked)?;
+            }
+            Ok(step)
+        })
+    }
+
+    async fn is_healthy(&self) -> Result<bool, EngineError> {
+        Ok(standard_health(&self.channel).await?.unwrap_or(true))
+    }
+}
+
+fn request(generation: &Generation, part: &Part) -> GenerateRequest {
+    let Generation { ref prompt, max_tokens, min_tokens, seed, ref sampling } = *generation;
+    let Sampling {
+        temperature,
+        top_p,
+        top_k,
+        min_p,
+        frequency_penalty,
+        presence_penalty,
+        repetition_penalty,
+        ref logit_bias,
+        vocab_size: _,
+        stop_token_ids: _,
+        eos_token_ids: _,
+        ignore_eos,
+        ref constraint,
+        logprobs,
+        prompt_logprobs,
+        hidden_states: _,
+    } = **sampling;
+    let candidates = |count| CandidateCount { top_n: Some(count) };
+    let kv_transfer_params = match part {
+        Part::HandOver(_) => {
+            let yes = Value { kind: Some(Kind::BoolValue(true)) };
+            Some(Struct { fields: [("do_remote_decode".to_owned(), yes)].into() })
+        }
+        Part::TakeOver(Handover::Struct(handover)) => Some(handover.clone()),
+        _ => None,
+    };
+    GenerateRequest {
+        request_id: call_id(),
+        token_ids: Some(TokenIds { ids: prompt.to_vec() }),
+        temperature: Some(temperature),
+        sampling: Some(RandomSampling {
+            num_sequences: 1,
+            top_k: Some(top_k.unwrap_or(0)),
+            top_p: Some(top_p),
+            min_p: Some(min_p),
+            seed,
+        }),
+        decoding: Some(Decoding {
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            logit_bias: logit_bias.iter().copied().collect(),
+            structured_output: constraint.clone().map(|constraint| match constraint {
+                Constraint::JsonSchema(schema) => Wire::Json(schema),
+                Constraint::JsonObject => Wire::JsonObject(true),
+                Constraint::Regex(pattern) => Wire::Regex(pattern),
+                Constraint::Grammar(rules) => Wire::Grammar(rules),
+                Constraint::Choice(choices) => Wire::Choice(Choices { choices }),
+                Constraint::StructuralTag(tag) => Wire::StructuralTag(tag),
+            }),
+        }),
+        stopping: Some(Stopping {
+            max_new_tokens: max_tokens,
+            min_new_tokens: min_tokens,
+            stop_token_ids: sampling.stop_ids_beyond(&[]),
+            ignore_eos,
+        }),
+        response: Some(ResponseOptions {
+            prompt_token_ids: prompt_logprobs.is_some(),
+            prompt_logprobs: prompt_logprobs.is_some(),
+            prompt_candidates: prompt_logprobs.map(candidates),
+            output_text: Some(false),
+            output_token_ids: true,
+            output_logprobs: logprobs.is_some(),
+            output_candidates: logprobs.map(candidates),
+        }),
+        kv: kv_transfer_params.map(|params| KvCache { kv_transfer_params: Some(params) }),
+    }
+}
+
+fn step(response: GenerateResponse, asked: &Sampling, part: &Part) -> Result<Step, EngineError> {
+    let Output { index, token_ids, logprobs, candidate_tokens, finish_info } =
+        response.outputs.unwrap_or_default();
+    check_first_choice(index)?;
+    let prompt = (asked.prompt_logprobs.zip(response.prompt_info))
+        .map(|(count, info)| tokens(info.token_ids, info.logprobs, info.candidate_tokens, count));
+    let tokens = match asked.logprobs {
+        Some(count) => tokens(token_ids, logprobs, candidate_tokens, count)?,
+        None => unscored(token_ids),
+    };
+    let end = finish_info.unwrap_or_default();
+    let finish = match Reason::try_from(end.finish_reason) {
+        Ok(Reason::NotFinished) => None,
+        Ok(Reason::Length) => Some(Finish::Length),
+        Ok(Reason::Stop) => Some(Finish::Stop),
+        Ok(Reason::Aborted) => {
+            return Err(EngineError::Aborted("its finish reason is ABORTED".to_owned()));
+        }
+        Err(_) => return Err(nonsense(format!("its finish reason is {}", end.finish_reason))),
+    };
+    if let (Part::HandOver(place), Some(handover)) = (part, end.kv_transfer_params) {
+        let _ = place.set(Handover::Struct(handover));
+    }
+    let cached_tokens = end.num_cached_tokens.unwrap_or(0);
+    Ok(Step { prompt: prompt.transpose()?, tokens, cached_tokens, finish, ..Step::default() })
+}
+
+fn tokens(
+    ids: Vec<u32>,
+    values: Vec<f32>,
+    lists: Vec<Candidates>,
+    count: u32,
+) -> Result<Vec<Token>, EngineError> {
+    let pairs =
+        |list: Candidates| list.tokens.iter().map(|token| (token.id, token.logprob)).collect();
+    scored(
+        ids,
+        values.into_iter().map(Some).collect(),
+        lists.into_iter().map(pairs).collect(),
+        count,
+    )
+}
+
+/// This server answers a schema or a pattern that it can't compile with a lone EOS, and no error.
+fn check_constraint_compiled(first: &Step, asked: &Sampling) -> Result<(), EngineError> {
+    let is_lone_eos = first.finish.is_some()
+        && matches!(first.tokens.as_slice(), [token] if asked.eos_token_ids.contains(&token.id));
+    let needs_text = |constraint: &Constraint| match constraint {
+        Constraint::JsonSchema(_) | Constraint::JsonObject => true,
+        Constraint::Choice(choices) => !choices.iter().any(String::is_empty),
+        Constraint::Regex(pattern) => !regex_syntax::parse(pattern)
+            .is_ok_and(|regex| regex.properties().minimum_len() == Some(0)),
+        Constraint::Grammar(_) | Constraint::StructuralTag(_) => false,
+    };
+    if is_lone_eos && asked.constraint.as_ref().is_some_and(needs_text) {
+        let problem = "it ended at once, as it does when it can't compile the constraint";
+        return Err(EngineError::Rejected(problem.to_owned()));
+    }
+    Ok(())
+}

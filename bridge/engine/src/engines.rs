@@ -1,0 +1,178 @@
+//! All of a worker's servers, from their addresses to one [`Engine`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use inferry_generation::EngineInfo;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
+
+use crate::adapters::{Adapter, Profile, Role};
+use crate::expectation::{Expectation, check_role};
+use crate::member::Member;
+use crate::router::Router;
+use crate::{Engine, EngineError, Protocol, SetupError, channel};
+
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+/// Once there are enough servers to start with, how long the others have to answer.
+const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Whole engines; with `prefills`, the decode servers.
+    pub engines: Vec<String>,
+    pub prefills: Vec<String>,
+    /// The protocols to try. Empty means all.
+    pub protocols: Vec<Protocol>,
+    /// PEM certificates to trust, beside the system's.
+    pub ca: Option<Vec<u8>>,
+}
+
+pub struct Engines {
+    members: Vec<Arc<Member>>,
+    protocols: Vec<Protocol>,
+}
+
+/// The servers, once enough of them have answered to serve.
+pub struct Connected {
+    engines: Engines,
+    /// Each server that answered, by its position in `members`.
+    found: Vec<(usize, Arc<dyn Adapter>)>,
+    /// What holds for all of those.
+    pub info: EngineInfo,
+}
+
+impl Engines {
+    /// Checks the addresses, and does not connect yet.
+    pub fn new(options: Options) -> Result<Self, SetupError> {
+        let Options { engines, prefills, protocols, ca } = options;
+        let role = if prefills.is_empty() { Role::Whole } else { Role::Decode };
+        let roles = (engines.iter().map(|url| (url, role)))
+            .chain(prefills.iter().map(|url| (url, Role::Prefill)));
+        let member = |(url, role): (&String, Role)| match channel::endpoint(url, ca.as_deref()) {
+            Ok(endpoint) => Ok(Arc::new(Member::new(url, role, endpoint))),
+            // What comes before an `@` may be a password.
+            Err(problem) => Err(SetupError {
+                url: url.rsplit('@').next().unwrap_or_default().to_owned(),
+                problem,
+            }),
+        };
+        let protocols = if protocols.is_empty() { Protocol::ALL.to_vec() } else { protocols };
+        Ok(Self { members: roles.map(member).collect::<Result<_, _>>()?, protocols })
+    }
+
+    /// Waits until a server of each role is up.
+    pub async fn connect(self) -> Result<Connected, SetupError> {
+        let mut found: Vec<(usize, Arc<dyn Adapter>)> = Vec::new();
+        let mut answers: FuturesUnordered<_> =
+            (0..self.members.len()).map(|at| self.wait_for(at)).collect();
+        let has_role =
+            |found: &[(usize, _)], role| found.iter().any(|(at, _)| self.members[*at].role == role);
+        while !self.members.iter().all(|member| has_role(&found, member.role))
+            && let Some(answer) = answers.next().await
+        {
+            found.push(answer?);
+        }
+        let deadline = Instant::now() + STRAGGLER_WAIT;
+        while let Ok(Some(answer)) = timeout_at(deadline, answers.next()).await {
+            found.push(answer?);
+        }
+        drop(answers);
+
+        found.sort_by_key(|(at, _)| *at);
+        let infos = found.iter().map(|(_, adapter)| adapter.profile().info.clone());
+        let mut info = infos.reduce(|all, info| all.and(&info)).ok_or_else(|| SetupError {
+            url: String::new(),
+            problem: "no engine was named".to_owned(),
+        })?;
+        if self.members.iter().any(|member| member.role == Role::Prefill) {
+            info.capabilities.engine.push_str(" with a prefill server");
+            // The prompt's stay on one server, and the answer's on the other.
+            info.capabilities.hidden_states = false;
+        }
+        Ok(Connected { engines: self, found, info })
+    }
+
+    async fn wait_for(&self, at: usize) -> Result<(usize, Arc<dyn Adapter>), SetupError> {
+        let member = &self.members[at];
+        let unusable = |problem| SetupError { url: member.url.clone(), problem };
+        let mut last_cause = String::new();
+        loop {
+            match member.detect(&self.protocols).await {
+                Ok(adapter) => {
+                    return check_role(adapter.profile(), member.role)
+                        .map(|()| (at, adapter))
+                        .map_err(unusable);
+                }
+                Err(EngineError::Unimplemented(problem) | EngineError::Nonsense(problem)) => {
+                    return Err(unusable(problem));
+                }
+                Err(error) => {
+                    let cause = error.to_string();
+                    if cause != last_cause {
+                        tracing::info!(engine = member.url, cause, "waiting for the engine");
+                    }
+                    last_cause = cause;
+                    tokio::time::sleep(RETRY_AFTER).await;
+                }
+            }
+        }
+    }
+}
+
+impl Connected {
+    /// A zip of the model's tokenizer files, from the first server that will send one.
+    pub async fn tokenizer_archive(&self) -> Result<Vec<u8>, EngineError> {
+        let mut outcome = Err(EngineError::unfinished());
+        for (_, adapter) in &self.found {
+            outcome = adapter.tokenizer_archive().await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// What each server names as its tokenizer: a hub id, or a path on its machine.
+    pub fn tokenizers(&self) -> impl Iterator<Item = &str> {
+        self.found.iter().filter_map(|(_, adapter)| adapter.profile().info.tokenizer.as_deref())
+    }
+
+    /// Puts the servers in service, and watches them for as long as the engine lives.
+    pub fn serve(self, expected: Expectation) -> Result<Arc<dyn Engine>, SetupError> {
+        let Self { engines: Engines { members, protocols }, found, info } = self;
+        let info = Arc::new(info);
+        // The two sides of a split must agree on how they meet.
+        let split_protocol = found
+            .iter()
+            .find(|(at, _)| members[*at].role == Role::Prefill)
+            .map(|(_, adapter)| adapter.profile().protocol);
+        let fleet = Arc::clone(&info);
+        let accept = move |server: &Profile, role| {
+            check_role(server, role)?;
+            if let Some(protocol) = split_protocol.filter(|&protocol| protocol != server.protocol) {
+                return Err(format!(
+                    "prefill speaks {}, and every server of a split must",
+                    protocol.name()
+                ));
+            }
+            expected.check(&server.info, &fleet)
+        };
+        for (at, adapter) in found {
+            let member = &members[at];
+            accept(adapter.profile(), member.role)
+                .map_err(|problem| SetupError { url: member.url.clone(), problem })?;
+            member.put_in_service(adapter);
+        }
+        let mut watchers = JoinSet::new();
+        for member in members.iter().cloned() {
+            let (accept, protocols) = (accept.clone(), protocols.clone());
+            watchers.spawn(async move {
+                member.watch(&protocols, |server| accept(server, member.role)).await
+            });
+        }
+        Ok(Arc::new(Router::new(members, info, watchers)))
+    }
+}

@@ -1,0 +1,61 @@
+use std::sync::Arc;
+
+use inferry_generation::Capabilities;
+use tonic::transport::Channel;
+
+use crate::EngineError;
+use crate::adapters::{Adapter, sglang_native, sglang_smg, trtllm, vllm_native, vllm_smg};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    VllmSmg,
+    VllmNative,
+    SglangSmg,
+    SglangNative,
+    Trtllm,
+}
+
+impl Protocol {
+    pub const ALL: [Self; 5] =
+        [Self::VllmSmg, Self::VllmNative, Self::SglangSmg, Self::SglangNative, Self::Trtllm];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::VllmSmg => "vllm-smg",
+            Self::VllmNative => "vllm-native",
+            Self::SglangSmg => "sglang-smg",
+            Self::SglangNative => "sglang-native",
+            Self::Trtllm => "trtllm",
+        }
+    }
+
+    /// What the protocol can do. One server's own settings may rule out more.
+    pub fn capabilities(self) -> Capabilities {
+        let named = |engine| Capabilities::full(&format!("{engine} ({})", self.name()));
+        match self {
+            Self::VllmSmg => Capabilities {
+                hidden_states: false,
+                seeds: i32::MIN.into()..=i32::MAX.into(),
+                unset_seed: Some(-1),
+                ..named("vLLM")
+            },
+            Self::VllmNative => Capabilities { hidden_states: false, ..named("vLLM") },
+            Self::SglangSmg => Capabilities { seeded: false, ..named("SGLang") },
+            Self::SglangNative => Capabilities { max_repetition_penalty: 2, ..named("SGLang") },
+            Self::Trtllm => {
+                Capabilities { hidden_states: false, seeds: 0..=i64::MAX, ..named("TensorRT-LLM") }
+            }
+        }
+    }
+
+    /// Asks a server about its model. It is `Unimplemented` if the server speaks another protocol.
+    pub(crate) async fn connect(self, channel: Channel) -> Result<Arc<dyn Adapter>, EngineError> {
+        Ok(match self {
+            Self::VllmSmg => Arc::new(vllm_smg::connect(channel).await?),
+            Self::VllmNative => Arc::new(vllm_native::connect(channel).await?),
+            Self::SglangSmg => Arc::new(sglang_smg::connect(channel).await?),
+            Self::SglangNative => Arc::new(sglang_native::connect(channel).await?),
+            Self::Trtllm => Arc::new(trtllm::connect(channel).await?),
+        })
+    }
+}
