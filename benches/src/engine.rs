@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use inferry_local::DEMO_MODEL;
+use inferry_proto::smg::*;
 use inferry_proto::vllm_smg::generate_response::Response as Message;
 use inferry_proto::vllm_smg::vllm_engine_server::{VllmEngine, VllmEngineServer};
 use inferry_proto::vllm_smg::*;

@@ -91,7 +91,7 @@ async fn a_stalled_engine_meets_pings_and_then_a_timeout() {
 
 #[tokio::test]
 async fn an_engine_that_dies_is_a_503_until_it_is_back() {
-    let Fleet { bus, engine, worker } = Fleet::start(&[]).await;
+    let Fleet { bus, engine, mut worker } = Fleet::start(&[]).await;
     let job = json!({"prompt": "x", "stream": true}).to_string();
     let mut running = bus.send(COMPLETION, job.clone()).await;
     let (call, address) = (engine.next_call().await, engine.address);
@@ -101,16 +101,18 @@ async fn an_engine_that_dies_is_a_503_until_it_is_back() {
         (json!(0), json!(1))
     );
     drop(engine);
-    let errors =
-        [running.rest().await.remove(0), bus.send(COMPLETION, job).await.rest().await.remove(1)];
+    let errors = [
+        running.rest().await.remove(0),
+        bus.send(COMPLETION, job).await.rest().await.pop().unwrap(),
+    ];
     assert_eq!(
         (column(&errors, "code"), column(&errors, "retryable")),
         (json!([503, 503]), json!([true, true]))
     );
 
-    Fleet { bus, engine: ScriptedEngine::start_at(script(), address), worker }
-        .assert_still_serves()
-        .await;
+    let engine = ScriptedEngine::start_at(script(), address);
+    worker.logged_times("engine in service", 2).await;
+    Fleet { bus, engine, worker }.assert_still_serves().await;
 }
 
 #[tokio::test]

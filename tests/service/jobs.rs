@@ -1,5 +1,6 @@
 //! Jobs that go well, and jobs that are refused.
 
+use inferry_proto::smg::*;
 use inferry_proto::vllm_smg::generate_response::Response;
 use inferry_proto::vllm_smg::sampling_params::Constraint;
 use inferry_proto::vllm_smg::*;
@@ -133,7 +134,11 @@ async fn a_stop_aborts_the_call_and_the_cached_count_may_come_last() {
     let mut inbox = fleet.stream(json!({"prompt": "four"})).await;
     let call = fleet.engine.next_call().await;
     call.send(chunk(&[Toy::EOS]));
-    call.send(Response::Complete(Complete { finish_reason: "stop".into(), cached_tokens: 3 }));
+    call.send(Response::Complete(Complete {
+        finish_reason: "stop".into(),
+        cached_tokens: 3,
+        ..Complete::default()
+    }));
     assert_eq!(inbox.rest().await[2]["usage"]["cached_tokens"], 3);
 }
 

@@ -31,7 +31,7 @@ async fn the_tokenizer_comes_from_a_folder_or_a_hub_id_that_a_flag_or_the_engine
     let folder = folder.path().to_str().unwrap();
     let (toy_ids, real_ids) = (vec![Toy::BOS, Toy::FIRST, 84, 104, 101], vec![504]);
     for (source, expected) in [(folder, toy_ids), (inferry_local::DEMO_MODEL, real_ids)] {
-        let info = ModelInfo { vocab_size: 50_000, ..model_info() };
+        let info = ModelInfo { vocab_size: 0, ..model_info() };
         let naming = Script::new(ModelInfo { tokenizer_path: source.into(), ..info.clone() });
         let with_its_own = Script { tokenizer: script().tokenizer, ..Script::new(info) };
         for (script, flags) in [(naming, &[][..]), (with_its_own, &["--tokenizer", source])] {

@@ -40,8 +40,12 @@ impl Protocol {
                 ..named("vLLM")
             },
             Self::VllmNative => Capabilities { hidden_states: false, ..named("vLLM") },
-            Self::SglangSmg => Capabilities { seeded: false, ..named("SGLang") },
-            Self::SglangNative => Capabilities { max_repetition_penalty: 2, ..named("SGLang") },
+            Self::SglangSmg => {
+                Capabilities { raw_logprobs: false, seeded: false, ..named("SGLang") }
+            }
+            Self::SglangNative => {
+                Capabilities { raw_logprobs: false, max_repetition_penalty: 2, ..named("SGLang") }
+            }
             Self::Trtllm => {
                 Capabilities { hidden_states: false, seeds: 0..=i64::MAX, ..named("TensorRT-LLM") }
             }

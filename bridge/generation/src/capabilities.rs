@@ -23,6 +23,8 @@ pub struct Capabilities {
     pub constraints: bool,
     pub min_tokens: bool,
     pub hidden_states: bool,
+    /// Logprobs are the model's own, from before temperature and `logit_bias`.
+    pub raw_logprobs: bool,
     /// Whether a seed has any effect.
     pub seeded: bool,
     pub seeds: RangeInclusive<i64>,
@@ -60,6 +62,7 @@ impl Capabilities {
             constraints: true,
             min_tokens: true,
             hidden_states: true,
+            raw_logprobs: true,
             seeded: true,
             seeds: i64::MIN..=i64::MAX,
             unset_seed: None,
@@ -79,6 +82,7 @@ impl Capabilities {
             constraints: self.constraints && other.constraints,
             min_tokens: self.min_tokens && other.min_tokens,
             hidden_states: self.hidden_states && other.hidden_states,
+            raw_logprobs: self.raw_logprobs && other.raw_logprobs,
             seeded: self.seeded && other.seeded,
             seeds: *ours.start().max(theirs.start())..=*ours.end().min(theirs.end()),
             unset_seed: self.unset_seed.or(other.unset_seed),

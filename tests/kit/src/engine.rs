@@ -1,12 +1,14 @@
 //! A real gRPC server whose every answer the test writes. It sends bytes as they are given, so it
 //! can replay a recording.
 
+use std::collections::BTreeMap;
 use std::io::{Cursor, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
 use inferry_files::Files;
+use inferry_proto::smg::*;
 use inferry_proto::vllm_smg::generate_response::Response;
 use inferry_proto::vllm_smg::*;
 use prost::Message;
@@ -15,29 +17,54 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 use tonic::codegen::BoxStream;
+use tonic::transport::ServerTlsConfig;
 use tonic::transport::server::TcpIncoming;
 
 use crate::{Recording, patiently};
 
-/// The answers to everything but `Generate`.
+/// The answers to everything but the call that generates.
 #[derive(Clone)]
 pub struct Script {
-    pub model_info: Vec<u8>,
-    pub health: Vec<u8>,
+    /// The method that generates, as `package.Service/Method`.
+    pub generate: String,
+    /// Each other method's one reply.
+    pub replies: BTreeMap<String, Vec<u8>>,
     /// What `GetTokenizer` zips. Without it, that call fails.
     pub tokenizer: Option<Files>,
+    pub tls: Option<ServerTlsConfig>,
 }
 
 impl Script {
+    /// A server of this method alone.
+    pub fn of(generate: &str) -> Self {
+        Self { generate: generate.to_owned(), replies: BTreeMap::new(), tokenizer: None, tls: None }
+    }
+
+    /// A healthy `vllm serve --grpc`.
     pub fn new(info: ModelInfo) -> Self {
-        let health = Health { healthy: true, ..Health::default() }.encode_to_vec();
-        Self { model_info: info.encode_to_vec(), health, tokenizer: None }
+        Self::of("vllm.grpc.engine.VllmEngine/Generate")
+            .with("vllm.grpc.engine.VllmEngine/GetModelInfo", &info)
+            .with(
+                "vllm.grpc.engine.VllmEngine/HealthCheck",
+                &Health { healthy: true, ..Health::default() },
+            )
+    }
+
+    pub fn with(mut self, method: &str, reply: &impl Message) -> Self {
+        self.replies.insert(method.to_owned(), reply.encode_to_vec());
+        self
+    }
+
+    pub fn with_recorded(mut self, recording: &Recording) -> Self {
+        self.replies.insert(recording.method(), recording.response_bytes().remove(0));
+        self
     }
 }
 
 /// Dropping it cuts its connections, as the death of a process would.
 pub struct ScriptedEngine {
     pub address: SocketAddr,
+    script: Arc<std::sync::Mutex<Script>>,
     calls: Mutex<mpsc::UnboundedReceiver<Call>>,
     _alive: oneshot::Sender<()>,
 }
@@ -53,23 +80,31 @@ impl ScriptedEngine {
         let address = listener.local_addr().unwrap();
         let (sender, calls) = mpsc::unbounded_channel();
         let (alive, dropped) = oneshot::channel();
+        let mut server = tonic::transport::Server::builder();
+        if let Some(tls) = script.tls.clone() {
+            server = server.tls_config(tls).unwrap();
+        }
+        let script = Arc::new(std::sync::Mutex::new(script));
+        let router = Router { script: Arc::clone(&script), calls: sender };
         // A runtime of its own, since only ending that one closes open connections.
         std::thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.unwrap().block_on(async {
                 let listener = tokio::net::TcpListener::from_std(listener).unwrap();
                 let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
-                let router = Router { script: Arc::new(script), calls: sender };
-                let server = tonic::transport::Server::builder();
                 tokio::spawn(server.serve_with_incoming(router, connections));
                 let _ = dropped.await;
             });
         });
-        Self { address, calls: Mutex::new(calls), _alive: alive }
+        Self { address, script, calls: Mutex::new(calls), _alive: alive }
     }
 
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
+    }
+
+    pub fn set_script(&self, script: Script) {
+        *self.script.lock().unwrap() = script;
     }
 
     pub async fn next_call(&self) -> Call {
@@ -84,6 +119,8 @@ impl ScriptedEngine {
 
 /// One `Generate` call. Dropping it ends the stream with the status OK.
 pub struct Call {
+    pub bytes: Vec<u8>,
+    /// Read from `bytes`, if the protocol is vLLM's `VllmEngine`.
     pub request: GenerateRequest,
     responses: mpsc::UnboundedSender<Result<Vec<u8>, Status>>,
 }
@@ -149,27 +186,28 @@ pub fn scored_chunk(ids: &[u32]) -> Chunk {
 }
 
 pub fn complete(finish_reason: &str) -> Response {
-    Response::Complete(Complete { finish_reason: finish_reason.to_owned(), cached_tokens: 0 })
+    Response::Complete(Complete { finish_reason: finish_reason.to_owned(), ..Complete::default() })
 }
 
 #[derive(Clone)]
 pub(crate) struct Router {
-    script: Arc<Script>,
+    script: Arc<std::sync::Mutex<Script>>,
     calls: mpsc::UnboundedSender<Call>,
 }
 
 impl Router {
     pub fn respond(&self, path: &str, request: &[u8]) -> BoxStream<Vec<u8>> {
         let (responses, stream) = mpsc::unbounded_channel();
-        let messages = match path.strip_prefix("/vllm.grpc.engine.VllmEngine/") {
-            Some("GetModelInfo") => vec![Ok(self.script.model_info.clone())],
-            Some("HealthCheck") => vec![Ok(self.script.health.clone())],
-            Some("GetTokenizer") if self.script.tokenizer.is_some() => {
-                self.script.tokenizer.iter().flat_map(archive_chunks).map(Ok).collect()
+        let (script, method) = (self.script.lock().unwrap(), path.trim_start_matches('/'));
+        let messages = match (script.replies.get(method), &script.tokenizer) {
+            (Some(reply), _) => vec![Ok(reply.clone())],
+            (_, Some(files)) if method.ends_with("/GetTokenizer") => {
+                archive_chunks(files).into_iter().map(Ok).collect()
             }
-            Some("Generate") => {
-                let request = GenerateRequest::decode(request).unwrap();
-                let _ = self.calls.send(Call { request, responses: responses.clone() });
+            _ if method == script.generate => {
+                let (bytes, request) =
+                    (request.to_vec(), GenerateRequest::decode(request).unwrap_or_default());
+                let _ = self.calls.send(Call { bytes, request, responses: responses.clone() });
                 Vec::new()
             }
             _ => vec![Err(Status::unimplemented(path))],

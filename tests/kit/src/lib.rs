@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod bus;
+pub mod dialect;
 mod engine;
 mod process;
 mod raw_grpc;

@@ -46,6 +46,11 @@ impl Process {
         assert!(appears(&mut self.stderr, text).await, "no {text:?} came: {}", self.stderr());
     }
 
+    pub async fn logged_times(&mut self, text: &str, times: usize) {
+        let is_enough = |log: &Vec<u8>| String::from_utf8_lossy(log).matches(text).count() >= times;
+        patiently(text, self.stderr.wait_for(is_enough)).await.unwrap();
+    }
+
     /// The word that follows `before` in the log, once its line is there.
     pub async fn logged_after(&mut self, before: &str) -> String {
         let find = |log: &[u8]| {

@@ -1,7 +1,5 @@
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
-use inferry_proto::vllm_smg::GenerateRequest;
-use prost::Message;
 use serde_json::Value;
 use tonic::{Code, Status};
 
@@ -15,8 +13,13 @@ impl Recording {
         Self(serde_json::from_slice(&bytes).unwrap())
     }
 
-    pub fn request(&self) -> GenerateRequest {
-        GenerateRequest::decode(bytes(&self.0["request_b64"]).as_slice()).unwrap()
+    pub fn method(&self) -> String {
+        let text = |field: &str| self.0[field].as_str().unwrap();
+        format!("{}/{}", text("service"), text("rpc"))
+    }
+
+    pub fn request_bytes(&self) -> Vec<u8> {
+        bytes(&self.0["request_b64"])
     }
 
     pub fn response_bytes(&self) -> Vec<Vec<u8>> {
@@ -25,13 +28,21 @@ impl Recording {
 
     /// The sampled ids, from the recording's JSON and so not through our `.proto`.
     pub fn token_ids(&self) -> Vec<u32> {
-        let ids = self.in_chunks("/chunk/token_ids");
-        ids.map(|id| id.as_u64().unwrap() as u32).collect()
+        let ids =
+            self.in_responses(["/chunk/token_ids", "/outputs/token_ids", "/frame/output_ids/ids"]);
+        ids.iter().map(|id| id.as_u64().unwrap() as u32).collect()
     }
 
     pub fn logprobs(&self) -> Vec<f32> {
-        let values = self.in_chunks("/chunk/output_logprobs/token_logprobs");
-        values.map(|value| value.as_f64().unwrap() as f32).collect()
+        let values = self.in_responses([
+            "/chunk/output_logprobs/token_logprobs",
+            "/outputs/logprobs",
+            "/frame/meta_info/output_token_logprobs/entries",
+        ]);
+        values
+            .iter()
+            .map(|value| value.get("logprob").unwrap_or(value).as_f64().unwrap() as f32)
+            .collect()
     }
 
     pub fn failure(&self) -> Option<Status> {
@@ -45,9 +56,17 @@ impl Recording {
         Some(Status::new(code, self.0["status"]["details"].as_str().unwrap()))
     }
 
-    fn in_chunks(&self, pointer: &'static str) -> impl Iterator<Item = &Value> {
-        let responses = self.0["responses"].as_array().unwrap().iter();
-        responses.filter_map(move |response| response.pointer(pointer)?.as_array()).flatten()
+    /// What the responses list at one of these places. A `frame` may repeat those before it.
+    fn in_responses(&self, places: [&str; 3]) -> Vec<Value> {
+        let mut all = Vec::new();
+        for response in self.0["responses"].as_array().unwrap() {
+            if response["frame"].is_object() && self.0["incremental"] != true {
+                all.clear();
+            }
+            let lists = places.iter().filter_map(|place| response.pointer(place)?.as_array());
+            all.extend(lists.flatten().cloned());
+        }
+        all
     }
 }
 

@@ -4,7 +4,7 @@ use inferry_generation::{Finish, Sampling, Step, Token};
 use inferry_proto::sglang_native::finish_reason::Kind;
 use inferry_proto::sglang_native::stream_item::Item;
 use inferry_proto::sglang_native::{
-    FinishReason, Frame, Logprob, MetaInfo, StreamItem, TopLogprobs,
+    FinishReason, Frame, HiddenStates, Logprob, MetaInfo, StreamItem, TopLogprobs,
 };
 
 use crate::EngineError;
@@ -16,12 +16,20 @@ pub(super) struct Reader {
     is_incremental: bool,
     tokens_read: usize,
     states_read: usize,
+    first_state: Option<HiddenStates>,
     has_prompt: bool,
 }
 
 impl Reader {
     pub fn new(asked: Arc<Sampling>, is_incremental: bool) -> Self {
-        Self { asked, is_incremental, tokens_read: 0, states_read: 0, has_prompt: false }
+        Self {
+            asked,
+            is_incremental,
+            tokens_read: 0,
+            states_read: 0,
+            first_state: None,
+            has_prompt: false,
+        }
     }
 
     pub fn step(&mut self, item: StreamItem) -> Result<Step, EngineError> {
@@ -64,16 +72,22 @@ impl Reader {
         let prompt = (self.asked.prompt_logprobs.zip(input))
             .map(|(count, input)| self::tokens(&input.entries, &input_top_logprobs, count))
             .transpose()?;
-        let hidden_states: Vec<Vec<f32>> = (after(&hidden_states, self.states_read).iter())
-            .map(|states| states.values.iter().map(|&value| value as f32).collect())
-            .collect();
+        let hidden_states = self.new_states(&hidden_states);
 
         self.has_prompt |= prompt.is_some();
         if !self.is_incremental {
             self.tokens_read += tokens.len();
-            self.states_read += hidden_states.len();
         }
         Ok(Step { prompt, tokens, hidden_states, cached_tokens, finish, withholds_tokens: false })
+    }
+
+    /// SGLang 1.0.1 repeats these even when it is incremental, so the first one tells.
+    fn new_states(&mut self, all: &[HiddenStates]) -> Vec<Vec<f32>> {
+        let repeats = !self.is_incremental || all.first() == self.first_state.as_ref();
+        let new = if repeats { after(all, self.states_read) } else { all };
+        self.states_read += new.len();
+        self.first_state = self.first_state.take().or_else(|| all.first().cloned());
+        new.iter().map(|states| states.values.iter().map(|&value| value as f32).collect()).collect()
     }
 }
 

@@ -1,0 +1,147 @@
+//! Several engines behind one worker.
+
+use futures_util::future::select_all;
+
+use crate::*;
+
+/// The next call of any of the engines, and which one got it.
+async fn any_call(engines: &[Engine]) -> (usize, OpenCall) {
+    let (call, at, _) = select_all(engines.iter().map(|engine| Box::pin(engine.next_call()))).await;
+    (at, call)
+}
+
+async fn worker_on(engines: &[Engine]) -> Worker {
+    Worker::start(&["--engine", &Vec::from_iter(engines.iter().map(Engine::url)).join(",")]).await
+}
+
+#[tokio::test]
+async fn the_least_loaded_engine_gets_the_call() {
+    let engines = Protocol::ALL.map(Engine::new);
+    let worker = worker_on(&engines).await;
+    let mut open = std::collections::BTreeMap::new();
+    for _ in &engines {
+        let inbox = worker.stream(&json!({})).await;
+        let (at, call) = any_call(&engines).await;
+        assert!(open.insert(at, (inbox, call)).is_none());
+    }
+    for at in [3, 3, 1] {
+        let (inbox, call) = open.remove(&at).unwrap();
+        call.answer(&[97], "stop", 0);
+        last_frame(inbox).await;
+        let inbox = worker.stream(&json!({})).await;
+        let (chosen, call) = any_call(&engines).await;
+        assert_eq!(chosen, at);
+        open.insert(at, (inbox, call));
+    }
+}
+
+#[tokio::test]
+async fn a_call_moves_only_before_its_first_token_and_one_failure_takes_no_engine_out() {
+    let engines = [Protocol::VllmNative, Protocol::SglangSmg].map(Engine::new);
+    let worker = worker_on(&engines).await;
+    type Fault = fn(OpenCall);
+    let early: [Fault; 4] = [
+        |open| open.call.fail(tonic::Status::unavailable("no")),
+        |open| open.call.fail(tonic::Status::internal("no")),
+        |open| open.call.fail(tonic::Status::resource_exhausted("no")),
+        |open| open.begin(&[]),
+    ];
+    for fault in early {
+        let mut inbox = worker.stream(&json!({"echo": true, "logprobs": 0})).await;
+        let (first, call) = any_call(&engines).await;
+        fault(call);
+        engines[1 - first].next_call().await.answer(&[97], "stop", 0);
+        let frames = inbox.rest().await;
+        assert_eq!(
+            frames.iter().filter_map(|frame| frame["text"].as_str()).collect::<String>(),
+            "abca"
+        );
+        assert_eq!(frames.last().unwrap()["type"], "done");
+    }
+    let last: [(Fault, u16); 2] = [
+        (|open| open.begin(&[97]), 502),
+        (|open| open.call.fail(tonic::Status::invalid_argument("no")), 400),
+    ];
+    for (fault, code) in last {
+        let inbox = worker.stream(&json!({})).await;
+        fault(any_call(&engines).await.1);
+        assert_eq!(last_frame(inbox).await["code"], code);
+    }
+    assert!(!worker.process.stderr().contains("out of service"));
+}
+
+#[tokio::test]
+async fn an_unhealthy_engine_is_left_out_until_it_is_well() {
+    let check = async |protocol| {
+        let engine = Engine::new(protocol);
+        let mut worker = Worker::start(&["--engine", &engine.url()]).await;
+        engine.scripted.set_script(Server { is_healthy: false, ..engine.server.clone() }.script());
+        worker.process.logged("engine out of service").await;
+        let refusal = worker.stream(&json!({})).await.frame().await;
+        assert_eq!((&refusal["code"], &refusal["retryable"]), (&json!(503), &json!(true)));
+
+        engine.scripted.set_script(engine.server.script());
+        worker.process.logged_times("engine in service", 2).await;
+        let inbox = worker.stream(&json!({})).await;
+        engine.next_call().await.answer(&[97], "stop", 0);
+        assert_eq!(last_frame(inbox).await["type"], "done");
+    };
+    futures_util::future::join_all(Protocol::ALL.map(check)).await;
+}
+
+#[tokio::test]
+async fn jobs_do_not_notice_a_dead_engine_beside_a_live_one() {
+    let engines = [Protocol::Trtllm, Protocol::VllmSmg].map(Engine::new);
+    let mut worker = worker_on(&engines).await;
+    let [dead, live] = engines;
+    drop(dead);
+    for _ in 0..4 {
+        let inbox = worker.stream(&json!({})).await;
+        live.next_call().await.answer(&[97], "stop", 0);
+        assert_eq!(last_frame(inbox).await["type"], "done");
+    }
+    worker.process.logged("engine out of service").await;
+}
+
+#[tokio::test]
+async fn a_late_engine_joins_if_it_fits_and_gets_only_what_it_can_take() {
+    let late = Server { context: 100, ..Server::new(Protocol::SglangSmg) };
+    let engines = [
+        Engine::new(Protocol::VllmSmg),
+        Engine::start(Server { is_healthy: false, ..late.clone() }),
+    ];
+    let mut worker = worker_on(&engines).await;
+    engines[1].scripted.set_script(Server { mode: "decode", ..late.clone() }.script());
+    worker.process.logged("it is a decode server").await;
+    engines[1].scripted.set_script(late.script());
+    worker.process.logged_times("engine in service", 2).await;
+
+    let mut open = Vec::new();
+    for (job, engine) in [
+        (json!({"prompt": vec![1; 100]}), 0),
+        (json!({"seed": 1}), 0),
+        (json!({"max_tokens": 400}), 1),
+    ] {
+        let inbox = worker.stream(&job).await;
+        let (at, call) = any_call(&engines).await;
+        assert_eq!(at, engine, "{job}");
+        open.push((inbox, call));
+    }
+    assert_eq!(open[2].1.seen.0["max_tokens"], 97);
+}
+
+#[tokio::test]
+async fn a_mixed_pool_promises_only_what_all_of_it_can_do() {
+    let engines = [
+        Engine::new(Protocol::VllmSmg),
+        Engine::start(Server { context: 100, ..Server::new(Protocol::SglangNative) }),
+    ];
+    let worker = worker_on(&engines).await;
+    for job in [
+        json!({"return_hidden_states": true}),
+        json!({"repetition_penalty": 3}),
+        json!({"prompt": vec![1; 100]}),
+    ] {
+        assert_eq!(worker.stream(&job).await.frame().await["code"], 400, "{job}");
+    }
+}

@@ -1,0 +1,169 @@
+//! A worker on a real engine. `./dev real ENGINE` starts the engine and runs these.
+
+#![cfg(test)]
+
+use inferry_testkit::vllm_http::{PLAIN, ask, assert_same_answer, rerun};
+use inferry_testkit::{Bus, Process, Recording};
+use serde_json::{Value, json};
+
+struct Fleet {
+    bus: Bus,
+    engine: String,
+    _worker: Process,
+}
+
+impl Fleet {
+    /// The protocol, the model's name, its context and its tokenizer all come from the engine.
+    async fn start() -> Self {
+        let variable = |name| std::env::var(name).expect("a variable that `./dev real` sets");
+        let (bus, flags) = (Bus::start().await, variable("REAL_FLAGS"));
+        let worker =
+            bus.worker(env!("CARGO_BIN_EXE_inferry"), &Vec::from_iter(flags.split(' '))).await;
+        Self { bus, engine: variable("REAL_ENGINE"), _worker: worker }
+    }
+
+    fn is_vllm(&self) -> bool {
+        self.engine.starts_with("vllm")
+    }
+
+    async fn ask(&self, job: Value) -> Value {
+        ask(&self.bus.nats, &job).await
+    }
+
+    async fn text(&self, mut job: Value) -> String {
+        job["messages"] = json!([{"role": "user", "content": "What is the capital of France?"}]);
+        (job["temperature"], job["max_tokens"]) = (0.into(), 40.into());
+        let result = self.ask(job).await;
+        result["choices"][0]["text"].as_str().unwrap_or_else(|| panic!("{result}")).to_owned()
+    }
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value}"))
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn answers_equal_those_of_vllms_http_server() {
+    let fleet = Fleet::start().await;
+    // SGLang's sampler and grammars are its own, and its logprobs come after the bias.
+    let of_vllm = ["chat_n3_seed", "chat_choice_neg_inf", "chat_utf8_split", "cmpl_beyond_context"];
+    let plain = PLAIN.into_iter().filter(|name| fleet.is_vllm() || !name.contains("logit_bias"));
+    for name in plain.chain(of_vllm.into_iter().filter(|_| fleet.is_vllm())) {
+        assert_same_answer(&fleet.bus.nats, name).await;
+    }
+    let (ours, theirs) = rerun(&fleet.bus.nats, "cmpl_top_p_0").await;
+    let expected = &theirs["response"]["error"];
+    assert_eq!((&ours["code"], &ours["param"]), (&expected["code"], &expected["param"]));
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn answers_differ_where_the_docs_say() {
+    let fleet = Fleet::start().await;
+    let (cut, theirs) = rerun(&fleet.bus.nats, "chat_utf8_cut").await;
+    assert_eq!(theirs["response"]["choices"][0]["message"]["content"], "");
+    assert_eq!(cut["choices"][0]["text"], "\u{fffd}");
+
+    let (split, _) = rerun(&fleet.bus.nats, "chat_utf8_split").await;
+    let entries = list(&split["choices"][0]["logprobs"]);
+    let bytes = entries
+        .iter()
+        .flat_map(|entry| list(&entry["bytes"]))
+        .map(|byte| byte.as_u64().unwrap() as u8);
+    assert_eq!(String::from_utf8(bytes.collect()).unwrap(), "🦀你好世界é<|im_end|>");
+    assert!(entries.iter().all(|entry| entry["bytes"] != json!([])));
+
+    let (biased, _) = rerun(&fleet.bus.nats, "chat_logit_bias_top_logprobs_2").await;
+    let tops = list(&biased["choices"][0]["logprobs"][0]["top_logprobs"]);
+    let expected = if fleet.is_vllm() { ["The", "Paris"] } else { [" banana", "The"] };
+    assert_eq!(biased["choices"][0]["text"], " banana banana");
+    assert_eq!(Vec::from_iter(tops.iter().map(|top| &top["token"])), expected);
+
+    let (greedy, theirs) = rerun(&fleet.bus.nats, "cmpl_n3_greedy").await;
+    let texts = Vec::from_iter(list(&greedy["choices"]).iter().map(|choice| &choice["text"]));
+    assert_eq!(theirs["http_status"], 400);
+    assert_eq!(texts, [" Paris. Paris is the largest city in"; 3]);
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn each_constraint_holds_and_a_bad_one_is_a_400() {
+    let fleet = Fleet::start().await;
+    let schema = json!({"type": "object", "properties": {"city": {"enum": ["Lyon"]}}, "required": ["city"], "additionalProperties": false});
+    let object: Value =
+        serde_json::from_str(&fleet.text(json!({"json_schema": schema})).await).unwrap();
+    assert_eq!(object, json!({"city": "Lyon"}));
+    assert!(
+        fleet
+            .text(json!({"response_format": {"type": "json_object"}}))
+            .await
+            .trim_start()
+            .starts_with('{')
+    );
+    let digits = fleet.text(json!({"regex": "[0-9]{3}"})).await;
+    assert!(digits.len() == 3 && digits.bytes().all(|byte| byte.is_ascii_digit()), "{digits}");
+    assert_eq!(fleet.text(json!({"ebnf": r#"root ::= "No" "pe""#})).await, "Nope");
+    let awkward = "a.(b|c)\\ [é]-{1}\t$^*+?";
+    assert_eq!(fleet.text(json!({"structured_outputs": {"choice": [awkward]}})).await, awkward);
+
+    let refusal = fleet.ask(json!({"prompt": "x", "regex": "(["})).await;
+    assert_eq!((&refusal["code"], &refusal["param"]), (&json!(400), &json!("regex")), "{refusal}");
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn endings_give_the_tokens_of_a_direct_call_to_vllm() {
+    let fleet = Fleet::start().await;
+    for name in ["min_tokens", "ignore_eos", "stop_token_ids"] {
+        let recording = Recording::load("vllm-smg", name);
+        let mut job = recording.0["request"]["sampling_params"].clone();
+        job["prompt"] = recording.0["request"]["tokenized"]["input_ids"].clone();
+        let result = fleet.ask(job).await;
+        assert_eq!(
+            result["choices"][0]["token_ids"],
+            json!(recording.token_ids()),
+            "{name}: {result}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn every_sampling_field_is_taken() {
+    let fleet = Fleet::start().await;
+    let job = json!({"prompt": "The capital of France is", "max_tokens": 1, "temperature": 1.5, "top_k": 1, "top_p": 0.9,
+        "min_p": 0.1, "frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.01});
+    assert_eq!(fleet.ask(job).await["choices"][0]["text"], " Paris");
+
+    let result = fleet
+        .ask(
+            json!({"prompt": "x", "max_tokens": 3, "temperature": 0, "return_hidden_states": true}),
+        )
+        .await;
+    if fleet.engine == "sglang-native" {
+        let states = list(&result["choices"][0]["hidden_states"]);
+        assert_eq!(Vec::from_iter(states.iter().map(|vector| list(vector).len())), [576; 3]);
+    } else {
+        assert_eq!(result["code"], 400, "{result}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn a_prompt_is_scored_and_cached_up_to_the_edge_of_the_context() {
+    let fleet = Fleet::start().await;
+    let longest = if fleet.is_vllm() { 511 } else { 505 };
+    let job = json!({"prompt": vec![582; longest], "echo": true, "logprobs": 20, "max_tokens": 0, "temperature": 0});
+    let result = fleet.ask(job).await;
+    let logprobs = list(&result["choices"][0]["prompt"]["logprobs"]);
+    assert_eq!((logprobs.len(), &result["usage"]["completion_tokens"]), (longest, &json!(0)));
+    assert!(
+        logprobs[1..].iter().all(|entry| matches!(list(&entry["top_logprobs"]).len(), 19 | 20))
+    );
+    assert_eq!(fleet.ask(json!({"prompt": vec![582; 512]})).await["code"], 400);
+
+    let job = json!({"prompt": vec![582; longest], "temperature": 0});
+    fleet.ask(job.clone()).await;
+    assert!(fleet.ask(job).await["usage"]["cached_tokens"].as_u64().unwrap() >= 384);
+}

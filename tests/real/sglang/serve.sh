@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# serve.sh smg|native|prefill|decode: SGLang with gRPC on port 51011; for prefill, on 51021.
+set -euo pipefail
+export SGLANG_HOST_IP=127.0.0.1 SGLANG_USE_CPU_ENGINE=1
+export SMG_SGLANG_SERVICER_KV_EVENTS=0 SMG_SGLANG_SERVICER_WARMUP=off
+export SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$TMPDIR/store-$1
+PYTHONPATH=$(dirname "$0")/shim
+export PYTHONPATH
+
+case $1 in
+  smg) flags=(--smg-grpc-mode --port 51011) ;;
+  native)
+    export SGLANG_RUST_SERVER=1
+    PYTHONPATH+=:$ENGINE_DIR/newer
+    flags=(--port 51010 --grpc-port 51011 --return-hidden-states-mode full)
+    ;;
+  prefill | decode)
+    libraries=$ENGINE_DIR/libraries
+    export LD_LIBRARY_PATH=$libraries/usr/lib/x86_64-linux-gnu:$libraries/lib/x86_64-linux-gnu
+    export MOONCAKE_PROTOCOL=tcp MC_TCP_BIND_ADDRESS=127.0.0.1
+    PYTHONPATH+=:$ENGINE_DIR/mooncake
+    flags=(--smg-grpc-mode --disaggregation-mode "$1" --skip-server-warmup
+      --disaggregation-transfer-backend mooncake_tcp --disaggregation-bootstrap-port 51025)
+    if [ "$1" = prefill ]; then
+      flags+=(--port 51021)
+    else
+      flags+=(--port 51011 --disaggregation-decode-retraction-backup cpu_tensor)
+    fi
+    ;;
+esac
+exec "$ENGINE_DIR/env/bin/python" -m sglang.launch_server --model-path "$ENGINE_DIR/model" \
+  --served-model-name HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 --device cpu --dtype float32 \
+  --attention-backend torch_native --sampling-backend pytorch --disable-overlap-schedule \
+  --context-length 512 --max-total-tokens 8192 --max-running-requests 8 --random-seed 1 "${flags[@]}"

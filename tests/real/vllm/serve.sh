@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# serve.sh smg|native: vLLM as it ran for tests/recordings, with gRPC on port 51011.
+set -euo pipefail
+export PATH=$ENGINE_DIR/env/bin:$PATH VLLM_CACHE_ROOT=$ENGINE_DIR/cache VLLM_CONFIG_ROOT=$ENGINE_DIR/cache
+export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind
+
+if [ "$1" = native ]; then
+  export VLLM_USE_RUST_FRONTEND=1 VLLM_RUST_FRONTEND_PATH=$ENGINE_DIR/own/vllm/vllm-rs
+  flags=(--grpc-port 51011 --port 51010)
+else
+  # Left to itself, the servicer would publish its cache events on a TCP port.
+  events="{\"enable_kv_cache_events\":true,\"publisher\":\"zmq\",\"endpoint\":\"ipc://$TMPDIR/kv\"}"
+  flags=(--grpc --port 51011 --kv-events-config "$events")
+fi
+exec vllm serve "$ENGINE_DIR/model" --served-model-name HuggingFaceTB/SmolLM2-135M-Instruct \
+  --host 127.0.0.1 --dtype float32 --max-model-len 512 --max-num-seqs 16 --max-num-batched-tokens 512 \
+  --kv-cache-memory-bytes 512M --gpu-memory-utilization 0.2 --enforce-eager "${flags[@]}"
