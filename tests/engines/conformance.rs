@@ -226,7 +226,7 @@ async fn what_an_engine_lacks_is_refused_or_warned_of_in_its_name() {
     for setup in setups().await {
         let protocol = setup.engine.server.protocol;
         let refusable = [
-            ("return_hidden_states", json!(true), !is_sglang(protocol) || setup.prefill.is_some()),
+            ("return_hidden_states", json!(true), !protocol.is_sglang() || setup.prefill.is_some()),
             ("repetition_penalty", json!(2.5), protocol == Protocol::SglangNative),
             ("logit_bias", json!({"257": 1}), protocol == Protocol::Trtllm),
         ];
@@ -282,10 +282,11 @@ async fn jobs_that_kill_engines_never_reach_one() {
 #[tokio::test]
 async fn failures_and_cancels_look_the_same() {
     type Fault = fn(OpenCall);
-    let faults: [(Fault, u16); 6] = [
+    let faults: [(Fault, u16); 7] = [
         (|open| open.call.fail(tonic::Status::invalid_argument("no")), 400),
         (|open| open.call.fail(tonic::Status::resource_exhausted("no")), 429),
         (|open| open.call.fail(tonic::Status::unavailable("no")), 503),
+        (|open| open.call.fail(tonic::Status::unavailable("The request queue is full.")), 429),
         (|open| open.begin(&[97]), 502),
         (|open| open.answer(&[97], "abort", 0), 502),
         (|open| open.answer(&[97, 99_999], "stop", 0), 502),

@@ -110,7 +110,3 @@ async fn last_frame(mut inbox: Inbox) -> Value {
 fn pair(protocol: Protocol) -> [Engine; 2] {
     ["prefill", "decode"].map(|mode| Engine::start(Server { mode, ..Server::new(protocol) }))
 }
-
-fn is_sglang(protocol: Protocol) -> bool {
-    matches!(protocol, Protocol::SglangSmg | Protocol::SglangNative)
-}

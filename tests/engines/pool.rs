@@ -120,14 +120,15 @@ async fn a_late_engine_joins_if_it_fits_and_gets_only_what_it_can_take() {
     for (job, engine) in [
         (json!({"prompt": vec![1; 100]}), 0),
         (json!({"seed": 1}), 0),
-        (json!({"max_tokens": 400}), 1),
+        (json!({"max_tokens": 400}), 0),
+        (json!({"max_tokens": 100}), 1),
     ] {
         let inbox = worker.stream(&job).await;
         let (at, call) = any_call(&engines).await;
         assert_eq!(at, engine, "{job}");
         open.push((inbox, call));
     }
-    assert_eq!(open[2].1.seen.0["max_tokens"], 97);
+    assert_eq!(open[3].1.seen.0["max_tokens"], 97);
 }
 
 #[tokio::test]
@@ -144,4 +145,29 @@ async fn a_mixed_pool_promises_only_what_all_of_it_can_do() {
     ] {
         assert_eq!(worker.stream(&job).await.frame().await["code"], 400, "{job}");
     }
+}
+
+#[tokio::test]
+async fn a_server_that_changes_its_protocol_is_detected_anew() {
+    let mut engine = Engine::new(Protocol::SglangSmg);
+    let mut worker = Worker::start(&["--engine", &engine.url()]).await;
+    engine.server = Server::new(Protocol::SglangNative);
+    engine.scripted.set_script(engine.server.script());
+    assert_eq!(last_frame(worker.stream(&json!({})).await).await["retryable"], true);
+    worker.process.logged("sglang-native").await;
+    let _inbox = worker.stream(&json!({})).await;
+    assert_eq!(engine.next_call().await.seen.prompt(), [97, 98, 99]);
+}
+
+#[tokio::test]
+async fn a_call_that_waits_on_a_hung_engine_moves() {
+    let engines = [Protocol::VllmSmg, Protocol::VllmSmg].map(Engine::new);
+    let worker = worker_on(&engines).await;
+    let inbox = worker.stream(&json!({})).await;
+    let (hung, _waiting) = any_call(&engines).await;
+    engines[hung]
+        .scripted
+        .set_script(inferry_testkit::Script { hangs: true, ..engines[hung].server.script() });
+    engines[1 - hung].next_call().await.answer(&[97], "stop", 0);
+    assert_eq!(last_frame(inbox).await["type"], "done");
 }

@@ -106,22 +106,24 @@ async fn vllms_prefill_runs_first_and_its_handover_reaches_decode() {
 }
 
 #[tokio::test]
-async fn a_failed_prefill_server_is_replaced_and_its_decode_server_kept() {
-    let ([one, decode], [other, _]) = (pair(Protocol::SglangSmg), pair(Protocol::SglangSmg));
-    let worker = Worker::start(&[
-        "--engine",
-        &decode.url(),
-        "--prefill",
-        &one.url(),
-        "--prefill",
-        &other.url(),
-    ])
-    .await;
-    let inbox = worker.stream(&json!({})).await;
-    let abandoned = decode.next_call().await;
-    one.next_call().await.call.fail(tonic::Status::unavailable("no"));
-    abandoned.call.aborted().await;
-    other.next_call().await.answer(&[33], "length", 0);
-    decode.next_call().await.answer(&[97], "stop", 0);
-    assert_eq!(last_frame(inbox).await["usage"]["completion_tokens"], 1);
+async fn a_prefill_server_is_replaced_whichever_side_reports_its_fault() {
+    for reporter in [0, 1] {
+        let ([one, decode], [other, _]) = (pair(Protocol::SglangSmg), pair(Protocol::SglangSmg));
+        let worker = Worker::start(&[
+            "--engine",
+            &decode.url(),
+            "--prefill",
+            &one.url(),
+            "--prefill",
+            &other.url(),
+        ])
+        .await;
+        let inbox = worker.stream(&json!({"regex": "a"})).await;
+        let mut calls = vec![one.next_call().await, decode.next_call().await];
+        calls.remove(reporter).call.fail(tonic::Status::internal("transfer failed"));
+        calls[0].call.aborted().await;
+        other.next_call().await.answer(&[33], "length", 0);
+        decode.next_call().await.answer(&[97], "stop", 0);
+        assert_eq!(last_frame(inbox).await["usage"]["completion_tokens"], 1);
+    }
 }

@@ -158,7 +158,7 @@ impl Connected {
                     protocol.name()
                 ));
             }
-            expected.check(&server.info, &fleet)
+            expected.check(server, &fleet)
         };
         for (at, adapter) in found {
             let member = &members[at];

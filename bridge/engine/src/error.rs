@@ -12,6 +12,9 @@ pub enum EngineError {
     Lost(String),
     #[error("the engine failed: {0}")]
     Failed(String),
+    /// A healthy engine failed a call under a constraint. Some report one that they can't compile so.
+    #[error("the engine failed: {0}")]
+    FailedUnderConstraint(String),
     #[error("the engine broke off the call: {0}")]
     Aborted(String),
     #[error("the engine's answer makes no sense: {0}")]
@@ -33,12 +36,18 @@ impl EngineError {
     pub(crate) fn from_http(code: u32, message: String) -> Self {
         match code {
             429 => Self::Overloaded(message),
-            // SGLang's code for a full queue, too.
-            503 if message.contains("queue is full") => Self::Overloaded(message),
-            503 => Self::Lost(message),
+            503 => Self::unavailable(message),
             400..500 => Self::Rejected(message),
             _ => Self::Failed(message),
         }
+    }
+
+    /// SGLang and vLLM give a full queue the code of an outage, so only their words tell.
+    fn unavailable(message: String) -> Self {
+        let is_full = ["queue is full", "currently busy", "backlog limit"]
+            .iter()
+            .any(|words| message.contains(words));
+        if is_full { Self::Overloaded(message) } else { Self::Lost(message) }
     }
 
     pub(crate) fn unfinished() -> Self {
@@ -61,7 +70,8 @@ impl From<Status> for EngineError {
         match status.code() {
             Code::InvalidArgument | Code::FailedPrecondition => Self::Rejected(message),
             Code::ResourceExhausted => Self::Overloaded(message),
-            Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded => Self::Lost(message),
+            Code::Unavailable => Self::unavailable(message),
+            Code::Cancelled | Code::DeadlineExceeded => Self::Lost(message),
             Code::Unimplemented => Self::Unimplemented(message),
             _ => Self::Failed(message),
         }

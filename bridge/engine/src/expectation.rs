@@ -17,7 +17,8 @@ pub struct Expectation {
 
 impl Expectation {
     /// `fleet` is what the servers that were there at the start said.
-    pub(crate) fn check(self, server: &EngineInfo, fleet: &EngineInfo) -> Result<(), String> {
+    pub(crate) fn check(self, profile: &Profile, fleet: &EngineInfo) -> Result<(), String> {
+        let server = &profile.info;
         if let (Some(name), Some(other)) = (&server.model, &fleet.model)
             && self.same_name
             && name != other
@@ -26,9 +27,10 @@ impl Expectation {
                 "it serves {name:?} and another {other:?}: if they are one model, set --model"
             ));
         }
-        if let Some(version) = server.weight_version.as_ref().filter(|_| self.same_weights)
-            && Some(version) != fleet.weight_version.as_ref()
-        {
+        // SGLang always tells its version, so there no version is a version too.
+        let tells_version = server.weight_version.is_some() || profile.protocol.is_sglang();
+        if self.same_weights && tells_version && server.weight_version != fleet.weight_version {
+            let version = server.weight_version.as_deref().unwrap_or("default");
             return Err(format!(
                 "its weight version {version:?} is not the worker's: if they are alike, set --revision"
             ));

@@ -8,6 +8,7 @@ mod channel;
 mod engines;
 mod error;
 mod expectation;
+mod lease;
 mod member;
 mod protocol;
 mod router;

@@ -29,6 +29,10 @@ impl Protocol {
         }
     }
 
+    pub fn is_sglang(self) -> bool {
+        matches!(self, Self::SglangSmg | Self::SglangNative)
+    }
+
     /// What the protocol can do. One server's own settings may rule out more.
     pub fn capabilities(self) -> Capabilities {
         let named = |engine| Capabilities::full(&format!("{engine} ({})", self.name()));

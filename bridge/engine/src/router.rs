@@ -3,14 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use futures_util::{StreamExt, TryFutureExt, stream};
+use futures_util::{StreamExt, TryFutureExt, future, stream};
 use inferry_generation::{EngineInfo, Generation};
 use tokio::task::JoinSet;
 
-use crate::adapters::{Part, Role};
+use crate::adapters::{Adapter, Part, Role};
 use crate::expectation::can_take;
-use crate::member::{Lease, Member};
+use crate::lease::Lease;
+use crate::member::{Member, silent};
 use crate::{Engine, EngineError, Steps, split};
+
+/// SGLang reports a few tokens less than other engines for the same context.
+const CONTEXT_SLACK: usize = 16;
 
 pub(crate) struct Router {
     pool: Arc<Pool>,
@@ -59,28 +63,54 @@ impl Pool {
         loop {
             let picks = self.roles.iter().map(|&role| self.pick(role, generation, &tried, turn));
             let Some(mut picks) = picks.collect::<Option<Vec<_>>>() else { return Err(last_error) };
-            let suspects: Vec<_> =
+            let mut suspects: Vec<_> =
                 picks.iter().map(|(at, lease)| (*at, Arc::clone(&lease.failed))).collect();
             let mut steps = match (picks.pop(), picks.pop()) {
                 (Some((_, decode)), Some((_, prefill))) => split::call(prefill, decode, generation),
                 (Some((_, whole)), None) => whole.call(generation, Part::Whole),
                 _ => return Err(last_error),
             };
-            last_error = match split::beginning(&mut steps).await {
+            let silences =
+                suspects.iter().map(|(at, _)| Box::pin(self.members[*at].went_silent.notified()));
+            let outcome = tokio::select! {
+                outcome = split::beginning(&mut steps) => outcome,
+                ((), which, _) = future::select_all(silences) => {
+                    suspects[which].1.store(true, Relaxed);
+                    Err(silent())
+                }
+            };
+            last_error = match outcome {
                 Ok(first) => return Ok(stream::iter([Ok(first)]).chain(steps).boxed()),
                 // The job is at fault, so another server would say the same.
-                Err(error @ EngineError::Rejected(_)) => return Err(error),
-                Err(error @ EngineError::Failed(_)) if generation.sampling.constraint.is_some() => {
+                Err(error @ (EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_))) => {
                     return Err(error);
                 }
                 Err(error) => error,
             };
-            // A stream that just ends marks no lease, and then all are suspect.
-            let any_marked = suspects.iter().any(|(_, failed)| failed.load(Relaxed));
-            for (at, failed) in suspects {
-                tried[at] = !any_marked || failed.load(Relaxed);
+            // The one that failed is replaced if it can be. Else its partner is, since either side
+            // of a split may report the other's fault.
+            suspects.sort_by_key(|(_, failed)| !failed.load(Relaxed));
+            let is_replaceable = |at: &usize| {
+                let role = self.members[*at].role;
+                self.candidates(role, generation, &tried).any(|(other, _)| other != *at)
+            };
+            match suspects.iter().map(|(at, _)| *at).find(is_replaceable) {
+                Some(at) => tried[at] = true,
+                None => return Err(last_error),
             }
         }
+    }
+
+    fn candidates(
+        &self,
+        role: Role,
+        generation: &Generation,
+        tried: &[bool],
+    ) -> impl Iterator<Item = (usize, Arc<dyn Adapter>)> {
+        (self.members.iter().enumerate())
+            .filter(move |&(at, member)| member.role == role && !tried[at])
+            .filter_map(|(at, member)| Some((at, member.adapter()?)))
+            .filter(|(_, adapter)| can_take(&adapter.profile().info, &self.fleet, generation))
     }
 
     fn pick(
@@ -90,15 +120,14 @@ impl Pool {
         tried: &[bool],
         turn: usize,
     ) -> Option<(usize, Lease)> {
-        let candidates = (self.members.iter().enumerate())
-            .filter(|&(at, member)| member.role == role && !tried[at])
-            .filter_map(|(at, member)| Some((at, member.adapter()?)))
-            .filter(|(_, adapter)| can_take(&adapter.profile().info, &self.fleet, generation));
-        let mut candidates: Vec<_> = candidates.collect();
+        let mut candidates: Vec<_> = self.candidates(role, generation, tried).collect();
         let first = turn.checked_rem(candidates.len())?;
         candidates.rotate_left(first);
-        let (at, adapter) =
-            candidates.into_iter().min_by_key(|(at, _)| self.members[*at].calls())?;
+        let needed = generation.prompt.len() + generation.max_tokens as usize;
+        let (at, adapter) = candidates.into_iter().min_by_key(|(at, adapter)| {
+            let would_cut = adapter.profile().info.context_length as usize + CONTEXT_SLACK < needed;
+            (would_cut, self.members[*at].calls.load(Relaxed))
+        })?;
         Some((at, Lease::new(Arc::clone(&self.members[at]), adapter)))
     }
 }

@@ -7,13 +7,14 @@ use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use inferry_generation::{Generation, Sampling, Step};
 
 use crate::adapters::{Bootstrap, Part};
-use crate::member::Lease;
-use crate::{EngineError, Protocol, Steps};
+use crate::lease::Lease;
+use crate::{EngineError, Steps};
 
 pub(crate) fn call(prefill: Lease, decode: Lease, generation: &Generation) -> Steps {
-    match prefill.profile().protocol {
-        Protocol::SglangSmg | Protocol::SglangNative => side_by_side(prefill, decode, generation),
-        _ => in_turn(prefill, decode, generation.clone()).try_flatten_stream().boxed(),
+    if prefill.profile().protocol.is_sglang() {
+        side_by_side(prefill, decode, generation)
+    } else {
+        in_turn(prefill, decode, generation.clone()).try_flatten_stream().boxed()
     }
 }
 

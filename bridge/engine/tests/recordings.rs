@@ -196,6 +196,7 @@ async fn the_model_and_its_cache_are_reported() {
             "{folder}"
         );
         assert_eq!(info.weight_version, None);
+        assert_eq!(info.capabilities.hidden_states, folder == SGLANG_NATIVE);
     }
 }
 
@@ -230,13 +231,14 @@ async fn hidden_states_come_once_whether_or_not_frames_repeat() {
 
 #[tokio::test]
 async fn recorded_failures_are_told_apart() {
-    use EngineError::{Aborted, Failed, Lost, Rejected};
-    let cases: [(_, _, fn(String) -> EngineError, _); 12] = [
+    use EngineError::{Aborted, FailedUnderConstraint, Lost, Rejected};
+    type Kind = fn(String) -> EngineError;
+    let cases: [(_, _, Kind, _); 12] = [
         (VLLM, "err_bad_regex", Rejected, "invalid regex"),
-        (VLLM_RUST, "err_bad_regex", Failed, "error"),
+        (VLLM_RUST, "err_bad_regex", FailedUnderConstraint, "error"),
         (VLLM_NATIVE, "err_bad_regex", Rejected, "can't compile"),
         (VLLM_NATIVE, "err_schema_bad_type", Rejected, "can't compile"),
-        (VLLM_NATIVE, "err_bad_grammar", Failed, "failed during generation"),
+        (VLLM_NATIVE, "err_bad_grammar", FailedUnderConstraint, "failed during generation"),
         (SGLANG, "invalid_regex", Rejected, "parenthesis"),
         (SGLANG_NATIVE, "err_bad_regex", Rejected, "parenthesis"),
         (SGLANG_NATIVE, "err_beyond_context", Rejected, "exceeds"),

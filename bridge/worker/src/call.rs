@@ -84,8 +84,9 @@ impl Call {
         };
         let job_error = JobError::new(kind, error.to_string());
         match (error, self.plan.constraint_field()) {
-            // Some engines report a constraint that they can't compile as a failure of their own.
-            (EngineError::Rejected(_) | EngineError::Failed(_), Some(field)) if !has_sampled => {
+            (EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_), Some(field))
+                if !has_sampled =>
+            {
                 job_error.caused_by(field)
             }
             _ => job_error,

@@ -32,12 +32,20 @@ pub struct Script {
     /// What `GetTokenizer` zips. Without it, that call fails.
     pub tokenizer: Option<Files>,
     pub tls: Option<ServerTlsConfig>,
+    /// Every new call stays open and silent.
+    pub hangs: bool,
 }
 
 impl Script {
     /// A server of this method alone.
     pub fn of(generate: &str) -> Self {
-        Self { generate: generate.to_owned(), replies: BTreeMap::new(), tokenizer: None, tls: None }
+        Self {
+            generate: generate.to_owned(),
+            replies: BTreeMap::new(),
+            tokenizer: None,
+            tls: None,
+            hangs: false,
+        }
     }
 
     /// A healthy `vllm serve --grpc`.
@@ -200,6 +208,7 @@ impl Router {
         let (responses, stream) = mpsc::unbounded_channel();
         let (script, method) = (self.script.lock().unwrap(), path.trim_start_matches('/'));
         let messages = match (script.replies.get(method), &script.tokenizer) {
+            _ if script.hangs => return futures_util::stream::pending().boxed(),
             (Some(reply), _) => vec![Ok(reply.clone())],
             (_, Some(files)) if method.ends_with("/GetTokenizer") => {
                 archive_chunks(files).into_iter().map(Ok).collect()

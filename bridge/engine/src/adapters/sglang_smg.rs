@@ -40,11 +40,14 @@ pub(crate) async fn connect(channel: Channel) -> Result<SglangSmg, EngineError> 
         _ => 0,
     };
     let skips_tokenizer = argument("skip_tokenizer_init") == Some(&Kind::BoolValue(true));
-    let profile = Profile::new(Protocol::SglangSmg, model.max_req_input_len.into())?
+    let mut profile = Profile::new(Protocol::SglangSmg, model.max_req_input_len.into())?
         .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)
         .with_eos(&model.eos_token_ids)
         .with_weight_version(Some(model.weight_version))
         .with_sglang_settings(mode, port, skips_tokenizer);
+    let has_states = matches!(argument("return_hidden_states_mode"), Some(Kind::StringValue(_)))
+        || argument("enable_return_hidden_states") != Some(&Kind::BoolValue(false));
+    profile.info.capabilities.hidden_states &= has_states;
     Ok(SglangSmg { channel, client, profile })
 }
 

@@ -29,8 +29,10 @@ pub(crate) async fn connect(channel: Channel) -> Result<SglangNative, EngineErro
     let mut client = SglangServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let model = client.get_model_info(Empty {}).await?.into_inner();
     let server = client.get_server_info(Empty {}).await?.into_inner();
-    // Speculative decoding keeps some of each request's context for its drafts.
-    let context = u64::from(server.max_context_length).saturating_sub(server.num_reserved_tokens);
+    // A request must also fit the cache, and leave room for speculative drafts.
+    let context =
+        u64::from(server.max_context_length).min(server.max_total_num_tokens.unwrap_or(u64::MAX));
+    let context = context.saturating_sub(server.num_reserved_tokens);
     let port = server.deployment_info.unwrap_or_default().disaggregation_bootstrap_port();
     let profile = Profile::new(Protocol::SglangNative, context.cast_signed())?
         .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)

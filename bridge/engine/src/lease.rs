@@ -1,0 +1,89 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use inferry_generation::Generation;
+use tokio::time::timeout;
+
+use crate::adapters::{Adapter, Part, Profile};
+use crate::member::{Member, check};
+use crate::{EngineError, Steps};
+
+/// A failed call's caller is waiting, so the check that it sets off is shorter.
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// One call's claim on a server. It counts as load until it is dropped.
+pub(crate) struct Lease {
+    member: Arc<Member>,
+    adapter: Arc<dyn Adapter>,
+    /// Set when the call fails.
+    pub failed: Arc<AtomicBool>,
+}
+
+impl Lease {
+    pub fn new(member: Arc<Member>, adapter: Arc<dyn Adapter>) -> Self {
+        member.calls.fetch_add(1, Relaxed);
+        Self { member, adapter, failed: Arc::default() }
+    }
+
+    pub fn profile(&self) -> &Profile {
+        self.adapter.profile()
+    }
+
+    pub fn host(&self) -> &str {
+        self.member.endpoint.uri().host().unwrap_or_default()
+    }
+
+    pub fn call(self, generation: &Generation, part: Part) -> Steps {
+        // A server that joined late may have a shorter context than the job was planned for.
+        let room =
+            self.profile().info.context_length.saturating_sub(generation.prompt.len() as u32);
+        let generation =
+            Generation { max_tokens: generation.max_tokens.min(room), ..generation.clone() };
+        // Either side of SGLang's pair fails that way when their transfer does.
+        let suspects_constraint =
+            generation.sampling.constraint.is_some() && !matches!(part, Part::Meet(_));
+        let steps = self.adapter.call(&generation, part);
+        let lease = Arc::new(self);
+        steps
+            .or_else(move |error| {
+                Box::pin(Arc::clone(&lease).diagnose(error, suspects_constraint).map(Err))
+            })
+            .boxed()
+    }
+
+    /// Tells a failed call from a failed server: a dead vLLM still listens, and fails each call just
+    /// as it does one that is at fault.
+    async fn diagnose(
+        self: Arc<Self>,
+        error: EngineError,
+        suspects_constraint: bool,
+    ) -> EngineError {
+        self.failed.store(true, Relaxed);
+        let verdict = match &error {
+            // Another server has taken its address.
+            EngineError::Unimplemented(_) => Ok(Err(error.clone())),
+            EngineError::Failed(_) | EngineError::Lost(_) => {
+                timeout(DIAGNOSIS_TIMEOUT, check(&*self.adapter)).await
+            }
+            _ => return error,
+        };
+        if let Ok(Err(cause)) = &verdict {
+            self.member.take_out(&self.adapter, cause);
+        }
+        match (error, verdict) {
+            (EngineError::Failed(message), Ok(Err(_))) => EngineError::Lost(message),
+            (EngineError::Failed(message), Ok(Ok(()))) if suspects_constraint => {
+                EngineError::FailedUnderConstraint(message)
+            }
+            (error, _) => error,
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.member.calls.fetch_sub(1, Relaxed);
+    }
+}
