@@ -4,6 +4,7 @@ mod ask;
 mod bus;
 #[cfg(feature = "demo")]
 mod demo;
+mod parsers;
 mod signals;
 mod terminal;
 mod worker;

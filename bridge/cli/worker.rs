@@ -13,6 +13,7 @@ use inferry_text::{FILE_NAMES, Files, Model, ModelOptions};
 use inferry_worker::{Config, Worker};
 
 use crate::bus::Bus;
+use crate::parsers::{self, Parsers};
 use crate::signals::Signals;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -36,6 +37,8 @@ pub struct Args {
     /// A Jinja file that replaces the model's chat template
     #[arg(long, env = "INFERRY_CHAT_TEMPLATE", value_name = "FILE")]
     chat_template: Option<PathBuf>,
+    #[command(flatten)]
+    parsers: Parsers,
     /// A label for the model's weights, which goes into the fingerprint
     #[arg(long, env = "INFERRY_REVISION", value_name = "LABEL")]
     revision: Option<String>,
@@ -83,11 +86,19 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
     };
     let name =
         args.model.or(info.model.clone()).context("the engine names no model: set --model")?;
-    let options = ModelOptions { name, revision: args.revision, chat_template };
+    let Parsers { tool_parser, reasoning_parser } = args.parsers;
+    let options = ModelOptions {
+        name,
+        revision: args.revision,
+        chat_template,
+        tool_parser,
+        reasoning_parser,
+    };
     let model = Model::load(&files, options, info).with_context(|| match &args.tokenizer {
         Some(source) => format!("can't use --tokenizer {source:?}"),
         None => "can't use the engine's tokenizer, so set --tokenizer".to_owned(),
     })?;
+    parsers::log(&model);
     if !model.has_chat_template() {
         tracing::warn!("the model has no chat template, so chat jobs need --chat-template");
     }

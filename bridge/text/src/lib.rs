@@ -4,12 +4,15 @@
 //! [`Generation`](inferry_generation::Generation) for the engine, and a [`Choice`] that turns the
 //! engine's steps into events.
 
+mod format;
 mod model;
 mod output;
 mod plan;
+mod split;
 mod template;
 mod validate;
 
+pub use format::{reasoning_parser_names, tool_parser_names};
 pub use model::{FILE_NAMES, Files, LoadError, Model, ModelOptions};
 pub use output::Choice;
 pub use plan::Plan;

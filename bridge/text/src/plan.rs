@@ -3,7 +3,8 @@ use std::sync::Arc;
 use inferry_generation::{Generation, Sampling};
 
 use crate::model::Model;
-use crate::output::{Choice, Rules};
+use crate::output::{CallIds, Choice, Rules};
+use crate::split::Syntax;
 
 /// A job that is valid and tokenized: all that its engine calls and its choices need.
 pub struct Plan {
@@ -13,6 +14,9 @@ pub struct Plan {
     pub(crate) seeds: Vec<Option<i64>>,
     pub(crate) sampling: Arc<Sampling>,
     pub(crate) rules: Rules,
+    /// `None` if all of the output is text.
+    pub(crate) syntax: Option<Syntax>,
+    pub(crate) call_ids: CallIds,
     pub(crate) constraint_field: Option<&'static str>,
     pub(crate) warnings: Vec<String>,
 }

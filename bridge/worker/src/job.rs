@@ -51,8 +51,9 @@ async fn run(
     let (admission, body) = (&shared.admission, message.payload);
     let mut ticket = admission.enter(body.len())?;
     let lane = watch.through_cancel(admission.lane(body.len())).await?;
-    let job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
+    let mut job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
     let id = id(&job, kind)?;
+    job.job_id = Some(id.clone());
     Span::current().record("id", id.as_str());
     watch.set_timeout(timeout(&job, watch.reply().streams())?);
 

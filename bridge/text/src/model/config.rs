@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Files, LoadError};
+use super::{Files, LoadError, TOOL_TEMPLATE_FILE};
 use crate::validate::{Knobs, KnobsAsked};
 
 /// The names under which a chat template finds special tokens.
@@ -14,6 +14,8 @@ const SPECIAL_TOKEN_NAMES: [&str; 7] =
 pub(super) struct Config {
     pub special_tokens: BTreeMap<&'static str, String>,
     pub chat_template: Option<String>,
+    /// Takes the place of `chat_template` for a job with tools.
+    pub tool_template: Option<String>,
     pub eos_ids: Vec<u32>,
     pub vocab_size: Option<u32>,
     pub defaults: Knobs,
@@ -34,10 +36,13 @@ impl Config {
             })
             .collect();
 
-        let chat_template = match files.get("chat_template.jinja") {
-            Some(bytes) => Some(text(bytes, "chat_template.jinja")?.to_owned()),
-            None => default_template(&tokenizer)
-                .or(default_template(&json(files, "chat_template.json")?)),
+        let legacy = json(files, "chat_template.json")?;
+        let named = |name| named_template(&tokenizer, name).or(named_template(&legacy, name));
+        let file = |name| files.get(name).map(|bytes| text(bytes, name).map(str::to_owned));
+        let tool_file = file(TOOL_TEMPLATE_FILE).transpose()?;
+        let (chat_template, tool_template) = match file("chat_template.jinja").transpose()? {
+            Some(template) => (Some(template), tool_file),
+            None => (named("default"), tool_file.or(named("tool_use"))),
         };
 
         let eos_ids = [&generation, &model, &model["text_config"]]
@@ -56,7 +61,7 @@ impl Config {
             .unwrap_or_default();
         let defaults = asked.over(Knobs::OPENAI).map_err(|error| unusable(error.message))?;
 
-        Ok(Self { special_tokens, chat_template, eos_ids, vocab_size, defaults })
+        Ok(Self { special_tokens, chat_template, tool_template, eos_ids, vocab_size, defaults })
     }
 }
 
@@ -85,8 +90,11 @@ fn one_or_many(value: &Value) -> &[Value] {
 }
 
 /// `chat_template` is a template, or a list of named ones.
-fn default_template(config: &Value) -> Option<String> {
-    let templates = &config["chat_template"];
-    let named = || one_or_many(templates).iter().find(|entry| entry["name"] == "default");
-    templates.as_str().or_else(|| named()?["template"].as_str()).map(str::to_owned)
+fn named_template(config: &Value, name: &str) -> Option<String> {
+    let template = match &config["chat_template"] {
+        Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
+        Value::Object(named) => named.get(name)?,
+        only => Some(only).filter(|_| name == "default")?,
+    };
+    template.as_str().map(str::to_owned)
 }

@@ -10,19 +10,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use inferry_generation::EngineInfo;
 use sha2::{Digest, Sha256};
 
-use crate::template::ChatTemplate;
+use crate::format::{Parsers, harmony};
+use crate::template::Templates;
 use crate::validate::Knobs;
 use config::Config;
 pub(crate) use tokenizer::Tokenizer;
 pub(crate) use vocabulary::{Piece, Vocabulary};
 
+const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+
 /// The files that [`Model::load`] reads. Only the first must exist.
-pub const FILE_NAMES: [&str; 7] = [
+pub const FILE_NAMES: [&str; 8] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE_FILE,
     "generation_config.json",
     "config.json",
 ];
@@ -50,6 +54,10 @@ pub struct ModelOptions {
     pub revision: Option<String>,
     /// Replaces the template in the model's files.
     pub chat_template: Option<String>,
+    /// One of [`tool_parser_names`](crate::tool_parser_names). By default, the template tells.
+    pub tool_parser: Option<String>,
+    /// One of [`reasoning_parser_names`](crate::reasoning_parser_names). The same default.
+    pub reasoning_parser: Option<String>,
 }
 
 pub struct Model {
@@ -58,7 +66,8 @@ pub struct Model {
     pub(crate) engine: EngineInfo,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) vocabulary: Vocabulary,
-    pub(crate) template: Option<ChatTemplate>,
+    pub(crate) templates: Option<Templates>,
+    pub(crate) parsers: Parsers,
     pub(crate) logits_size: u32,
     pub(crate) eos_ids: BTreeSet<u32>,
     pub(crate) defaults: Knobs,
@@ -78,20 +87,31 @@ impl Model {
         let known_size = engine.vocab_size.or(config.vocab_size);
         let vocabulary = Vocabulary::new(&tokenizer, known_size)?;
 
-        let named_eos = config.special_tokens.get("eos_token").and_then(|text| tokenizer.id(text));
-        let eos_ids = (config.eos_ids.iter().chain(&named_eos).chain(&engine.eos_token_ids))
-            .copied()
+        let (source, tool_source) = match options.chat_template {
+            Some(source) => (Some(source), None),
+            None => (config.chat_template, config.tool_template),
+        };
+        let templates =
+            Templates::new(source.as_deref(), tool_source.as_deref(), &config.special_tokens)?;
+        let detected = Parsers::detect(templates.as_ref().map_or("", Templates::evidence));
+        let parsers = detected
+            .overridden(options.tool_parser.as_deref(), options.reasoning_parser.as_deref())?;
+
+        let turn_ends = harmony::TURN_ENDS.into_iter().filter(|_| parsers.has_channels());
+        let eos_names = turn_ends.chain(config.special_tokens.get("eos_token").map(String::as_str));
+        let eos_ids = (config.eos_ids.iter().chain(&engine.eos_token_ids).copied())
+            .chain(eos_names.filter_map(|text| tokenizer.id(text)))
             .filter(|&id| vocabulary.is_engine_id(id))
             .collect();
 
-        let source = options.chat_template.or(config.chat_template);
         let revision = options.revision.or(engine.weight_version.clone());
         let settings = [&source, &revision].map(|text| text.as_deref().unwrap_or_default());
-        let texts = settings.into_iter().chain(config.special_tokens.values().map(String::as_str));
+        // Other parsers would read the same ids as another answer.
+        let overrides = parsers.names().into_iter().filter(|_| parsers.names() != detected.names());
+        let texts = (settings.into_iter().chain(tool_source.as_deref()).chain(overrides))
+            .chain(config.special_tokens.values().map(String::as_str));
         let fingerprint =
             fingerprint(std::iter::once(tokenizer_json.as_slice()).chain(texts.map(str::as_bytes)));
-        let template =
-            source.map(|source| ChatTemplate::new(&source, config.special_tokens)).transpose()?;
 
         Ok(Self {
             name: options.name,
@@ -100,7 +120,8 @@ impl Model {
             engine,
             tokenizer,
             vocabulary,
-            template,
+            templates,
+            parsers,
             eos_ids,
             defaults: config.defaults,
         })
@@ -124,7 +145,17 @@ impl Model {
     }
 
     pub fn has_chat_template(&self) -> bool {
-        self.template.is_some()
+        self.templates.is_some()
+    }
+
+    /// The name of the format in which tool calls are read, or `none`.
+    pub fn tool_parser(&self) -> &'static str {
+        self.parsers.names()[0]
+    }
+
+    /// The name of the format in which reasoning is read, or `none`.
+    pub fn reasoning_parser(&self) -> &'static str {
+        self.parsers.names()[1]
     }
 }
 

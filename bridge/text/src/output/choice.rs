@@ -5,11 +5,10 @@ use inferry_schemas::{
     Delta, ErrorKind, Event, FinishReason, JobError, Logprob, MatchedStop, Usage,
 };
 
-use super::decoder::Decoder;
+use super::answer::{Answer, TextEnd};
 use super::echo::Echo;
 use super::hidden::HiddenStates;
-use super::stops::StopScanner;
-use super::{JSON_BYTES_PER_BYTE, JSON_BYTES_PER_ID, Rules, logprobs};
+use super::{JSON_BYTES_PER_BYTE, JSON_BYTES_PER_CALL, JSON_BYTES_PER_ID, Rules, logprobs};
 use crate::model::{Model, Piece};
 use crate::plan::{Plan, Prompt};
 
@@ -37,25 +36,20 @@ pub struct Choice<'a> {
     token_count: u32,
     cached_tokens: u32,
     end: Option<End<'a>>,
-
-    decoder: Decoder,
-    /// Text on its way from the decoder to the stops.
-    decoded: String,
-    stops: StopScanner<'a>,
+    answer: Answer<'a>,
 }
 
 #[derive(Clone, Copy)]
 enum End<'a> {
     Eos,
     StopToken(u32),
-    StopString(&'a str),
+    Text(TextEnd<'a>),
     Other(FinishReason),
 }
 
 impl<'a> Choice<'a> {
     pub(crate) fn new(plan: &'a Plan, index: usize, max_frame_bytes: usize) -> Self {
         let (model, rules, prompt) = (&*plan.model, &plan.rules, plan.prompt(index));
-        let drop_leading_space = rules.opens_text && model.vocabulary.pads_first_word;
         Self {
             model,
             rules,
@@ -72,9 +66,7 @@ impl<'a> Choice<'a> {
             token_count: 0,
             cached_tokens: 0,
             end: None,
-            decoder: Decoder::new(rules.skip_special_tokens, drop_leading_space),
-            decoded: String::new(),
-            stops: StopScanner::new(&rules.stops, rules.keep_stop),
+            answer: Answer::new(plan),
         }
     }
 
@@ -132,13 +124,14 @@ impl<'a> Choice<'a> {
 
     /// Whether it ended on a sampled token at which the engine, which sees no text, ends as well.
     pub fn engine_ends_too(&self) -> bool {
-        self.token_count > 0 && !matches!(self.end, Some(End::StopString(_)))
+        self.token_count > 0 && !matches!(self.end, Some(End::Text(_)))
     }
 
     /// This choice's share of the job's counts.
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::default();
         usage.completion_tokens = self.token_count.into();
+        usage.reasoning_tokens = self.answer.reasoning_tokens.into();
         if self.counts_prompt {
             usage.prompt_tokens = self.prompt.ids.len() as u64;
             usage.cached_tokens = usage.prompt_tokens.min(self.cached_tokens.into());
@@ -170,11 +163,13 @@ impl<'a> Choice<'a> {
                 Err(error) => return Err(error),
             };
             size += JSON_BYTES_PER_ID + piece.bytes.len() * JSON_BYTES_PER_BYTE;
+            let calls_before = delta.tool_calls.len();
             size += logprob.as_ref().map_or(0, logprobs::encoded_size);
             delta.logprobs.extend(logprob);
             if let Some(end) = self.read(token.id, piece, &mut delta) {
                 break Some(end);
             }
+            size += (delta.tool_calls.len() - calls_before) * JSON_BYTES_PER_CALL;
         };
         if let Some(end) = end {
             self.finish(end, &mut delta);
@@ -223,31 +218,25 @@ impl<'a> Choice<'a> {
             self.unread.is_empty() && self.end_after_unread == Some(FinishReason::Stop);
         let end = self.end_by_token(id).filter(|_| self.is_past_min_tokens() || engine_stopped);
         match end {
-            Some(End::Eos) => return end,
-            Some(_) if !self.rules.keep_stop => return end,
-            _ => self.decoder.push(piece, &mut self.decoded),
+            Some(End::Eos) => end,
+            Some(_) if !self.rules.keep_stop => end,
+            _ => self.answer.push(piece, self.is_past_min_tokens(), delta).map(End::Text).or(end),
         }
-        self.release(delta).or(end)
-    }
-
-    /// Passes decoded text on to the answer, through the stops.
-    fn release(&mut self, delta: &mut Delta) -> Option<End<'a>> {
-        let stop = self.stops.push(&self.decoded, self.is_past_min_tokens(), &mut delta.text);
-        self.decoded.clear();
-        stop.map(End::StopString)
     }
 
     fn finish(&mut self, mut end: End<'a>, delta: &mut Delta) {
-        if !matches!(end, End::StopString(_)) {
-            self.decoder.finish(&mut self.decoded);
-            end = self.release(delta).unwrap_or(end);
-            self.stops.finish(&mut delta.text);
+        let is_cut = matches!(end, End::Other(reason) if reason != FinishReason::Stop);
+        if !matches!(end, End::Text(_)) {
+            end =
+                self.answer.finish(is_cut, self.is_past_min_tokens(), delta).map_or(end, End::Text);
         }
+        let stop =
+            if self.answer.call_count > 0 { FinishReason::ToolCalls } else { FinishReason::Stop };
         let (reason, matched_stop) = match end {
-            End::Eos => (FinishReason::Stop, None),
-            End::StopToken(id) => (FinishReason::Stop, Some(MatchedStop::TokenId(id))),
-            End::StopString(stop) => (FinishReason::Stop, Some(MatchedStop::Text(stop.to_owned()))),
-            End::Other(reason) => (reason, None),
+            End::StopToken(id) => (stop, Some(MatchedStop::TokenId(id))),
+            End::Text(TextEnd::Stop(text)) => (stop, Some(MatchedStop::Text(text.to_owned()))),
+            End::Other(reason) if is_cut => (reason, None),
+            _ => (stop, None),
         };
         (delta.finish_reason, delta.matched_stop) = (Some(reason), matched_stop);
         self.unread = VecDeque::new();

@@ -1,23 +1,19 @@
-use crate::model::Piece;
-
 /// Tokens' bytes to valid UTF-8, as early as possible.
 pub(super) struct Decoder {
     /// The start of a character whose other bytes are still to come.
     unfinished: Vec<u8>,
-    skip_special_tokens: bool,
     drop_leading_space: bool,
 }
 
 impl Decoder {
-    pub fn new(skip_special_tokens: bool, drop_leading_space: bool) -> Self {
-        Self { unfinished: Vec::new(), skip_special_tokens, drop_leading_space }
+    pub fn new(drop_leading_space: bool) -> Self {
+        Self { unfinished: Vec::new(), drop_leading_space }
     }
 
-    pub fn push(&mut self, piece: &Piece, text: &mut String) {
-        if piece.bytes.is_empty() || (piece.special && self.skip_special_tokens) {
+    pub fn push(&mut self, mut bytes: &[u8], text: &mut String) {
+        if bytes.is_empty() {
             return;
         }
-        let mut bytes = &*piece.bytes;
         if std::mem::take(&mut self.drop_leading_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }

@@ -82,10 +82,12 @@ impl<'a> Echo<'a> {
 }
 
 fn decode(ids: &[u32], vocabulary: &Vocabulary, rules: &Rules) -> String {
-    let mut decoder = Decoder::new(rules.skip_special_tokens, vocabulary.pads_first_word);
+    let mut decoder = Decoder::new(vocabulary.pads_first_word);
     let mut text = String::new();
     for piece in ids.iter().filter_map(|&id| vocabulary.sampled(id).ok()) {
-        decoder.push(piece, &mut text);
+        if !(piece.special && rules.skip_special_tokens) {
+            decoder.push(&piece.bytes, &mut text);
+        }
     }
     decoder.finish(&mut text);
     text

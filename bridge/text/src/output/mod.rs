@@ -1,5 +1,7 @@
-//! Token ids to events: decoding, stops and logprobs.
+//! Token ids to events: decoding, splitting, stops and logprobs.
 
+mod answer;
+mod call_ids;
 mod choice;
 mod decoder;
 mod echo;
@@ -9,6 +11,7 @@ mod stops;
 
 use std::collections::BTreeSet;
 
+pub(crate) use call_ids::CallIds;
 pub use choice::Choice;
 pub(crate) use stops::StopString;
 
@@ -16,6 +19,8 @@ pub(crate) use stops::StopString;
 const JSON_BYTES_PER_BYTE: usize = 6;
 /// The longest that an id gets in a JSON list.
 const JSON_BYTES_PER_ID: usize = 11;
+/// The keys, index and id of a tool call's piece.
+const JSON_BYTES_PER_CALL: usize = 128;
 /// The longest that a float gets in a JSON list.
 const JSON_BYTES_PER_FLOAT: usize = 17;
 
@@ -36,4 +41,5 @@ pub(crate) struct Rules {
     pub echo: bool,
     pub return_prompt_ids: bool,
     pub hidden_states: bool,
+    pub parallel_calls: bool,
 }

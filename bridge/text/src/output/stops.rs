@@ -85,7 +85,11 @@ impl<'a> StopScanner<'a> {
         None
     }
 
+    /// Releases what is held. Any later text is matched afresh.
     pub fn finish(&mut self, answer: &mut String) {
+        if std::mem::take(&mut self.possible_stop) > 0 {
+            self.stops.iter_mut().for_each(|(_, matched)| *matched = 0);
+        }
         answer.push_str(&std::mem::take(&mut self.held));
     }
 }

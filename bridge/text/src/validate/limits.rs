@@ -8,5 +8,6 @@ pub const MAX_CHOICES: usize = 16_384;
 pub const MAX_STOPS: usize = 256;
 pub const MAX_STOP_BYTES: usize = 4096;
 pub const MAX_STOP_TOKEN_IDS: usize = 1024;
+pub const MAX_TOOLS: usize = 1024;
 /// More are counted and not listed.
 pub const MAX_WARNINGS: usize = 32;

@@ -1,44 +1,63 @@
 //! Checks a job, once. Nothing after this has a default or a check of its own.
 
+mod chat;
 mod check;
 mod constraint;
 mod knobs;
 pub mod limits;
 mod prompts;
 mod sampling;
+mod schema;
+mod tools;
 mod unused;
 
 use std::sync::Arc;
 
 use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Stop};
 
+use crate::format::Ids;
 use crate::model::Model;
-use crate::output::{Rules, StopString};
+use crate::output::{CallIds, Rules, StopString};
 use crate::plan::Plan;
 pub(crate) use check::Warnings;
 pub use check::{invalid, whole_in};
 pub(crate) use knobs::{Knobs, KnobsAsked};
 use limits::{MAX_SAMPLES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS, MAX_STOPS};
+pub(crate) use tools::Tool;
 
 impl Model {
     /// Validates, renders and tokenizes a job. A long prompt makes this slow.
+    ///
+    /// The ids of tool calls derive from `job.job_id`.
     pub fn plan(self: &Arc<Self>, kind: JobKind, job: &Job) -> Result<Plan, JobError> {
         let mut warnings = Warnings::default();
         check_identity(self, job)?;
         unused::check(job, kind, &mut warnings)?;
         let rules = rules(self, job, kind)?;
-        let constraint = constraint::find(job)?;
+        let mut constraint = constraint::find(job)?;
+        let (rendered, syntax) = match kind {
+            JobKind::Completion => (None, None),
+            _ => {
+                let chat = chat::chat(self, job, &mut constraint, &mut warnings)?;
+                (Some(chat.prompt), chat.syntax)
+            }
+        };
         let constraint_field = constraint.as_ref().map(|(field, _)| *field);
         let sampling = sampling::sampling(self, job, &rules, constraint)?;
         let samples = whole_in("n", job.n, 1..=MAX_SAMPLES)?.unwrap_or(1);
         let seeds = sampling::seeds(job.seed, samples, &self.engine.capabilities, &mut warnings);
-        let prompts = prompts::prompts(self, job, kind, &rules, samples, &mut warnings)?;
+        let prompts = prompts::prompts(self, job, kind, &rules, samples, rendered)?;
         Ok(Plan {
             model: Arc::clone(self),
             prompts,
             seeds,
             sampling: Arc::new(sampling),
             rules,
+            syntax,
+            call_ids: CallIds {
+                job_id: job.job_id.clone().unwrap_or_default(),
+                short: self.parsers.tools.is_some_and(|format| matches!(format.ids, Ids::Short(_))),
+            },
             constraint_field,
             warnings: warnings.into_list(),
         })
@@ -87,6 +106,7 @@ fn rules(model: &Model, job: &Job, kind: JobKind) -> Result<Rules, JobError> {
         tokens_as_ids: job.return_tokens_as_token_ids == Some(true),
         echo: job.echo == Some(true),
         hidden_states: job.return_hidden_states == Some(true),
+        parallel_calls: job.parallel_tool_calls != Some(false),
         return_prompt_ids: job.return_token_ids == Some(true),
     })
 }

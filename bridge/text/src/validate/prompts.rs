@@ -2,7 +2,7 @@
 
 use inferry_schemas::{ErrorKind, Job, JobError, JobKind, PromptItem};
 
-use super::check::{Warnings, either, invalid, unsupported, whole_in};
+use super::check::{either, invalid, whole_in};
 use super::limits::{MAX_CHOICES, MAX_PROMPTS};
 use crate::model::Model;
 use crate::output::Rules;
@@ -22,12 +22,12 @@ pub(super) fn prompts(
     kind: JobKind,
     rules: &Rules,
     samples: u32,
-    warnings: &mut Warnings,
+    rendered: Option<String>,
 ) -> Result<Vec<Prompt>, JobError> {
     let max_tokens = max_tokens(job, kind, rules)?;
-    let (field, sources) = match kind {
-        JobKind::Completion => ("prompt", completion_sources(job, samples)?),
-        _ => ("messages", vec![Source::Rendered(render(model, job, warnings)?)]),
+    let (field, sources) = match rendered {
+        Some(chat) => ("messages", vec![Source::Rendered(chat)]),
+        None => ("prompt", completion_sources(job, samples)?),
     };
     let count = sources.len();
     let mut prompts = Vec::with_capacity(count);
@@ -60,12 +60,6 @@ fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32, JobError> 
         return Err(invalid("min_tokens", problem));
     }
     Ok(max_tokens)
-}
-
-fn render(model: &Model, job: &Job, warnings: &mut Warnings) -> Result<String, JobError> {
-    let problem = "the model has no chat template: send a completion, or start the worker with \
-                   --chat-template";
-    model.template.as_ref().ok_or_else(|| unsupported("messages", problem))?.render(job, warnings)
 }
 
 fn completion_sources(job: &Job, samples: u32) -> Result<Vec<Source<'_>>, JobError> {

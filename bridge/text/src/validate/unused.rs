@@ -92,12 +92,6 @@ fn only_value(name: &str, job: &Job, kind: JobKind) -> Option<Value> {
 
 pub(super) fn check(job: &Job, kind: JobKind, warnings: &mut Warnings) -> Result<(), JobError> {
     check_kind(job, kind)?;
-    if job.tools.as_ref().is_some_and(|tools| !tools.is_empty()) {
-        return Err(unsupported("tools", "tool calls are not supported: leave it out"));
-    }
-    if job.tool_choice.as_ref().is_some_and(|choice| choice != "none" && choice != "auto") {
-        return Err(unsupported("tool_choice", r#"with no tools, it must be "none" or "auto""#));
-    }
     for (name, value) in job.other.iter().filter(|(_, value)| !value.is_null()) {
         if let Some(only) = only_value(name, job, kind) {
             if *value != only && (only.as_f64().is_none() || only.as_f64() != value.as_f64()) {
@@ -129,6 +123,11 @@ fn check_kind(job: &Job, kind: JobKind) -> Result<(), JobError> {
     let foreign: &[(&str, bool)] = match kind {
         JobKind::Completion => &[
             ("messages", job.messages.is_some()),
+            ("tools", job.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
+            (
+                "tool_choice",
+                job.tool_choice.as_ref().is_some_and(|it| it != "none" && it != "auto"),
+            ),
             ("top_logprobs", job.top_logprobs.is_some_and(|count| count != 0)),
             ("reasoning_effort", job.reasoning_effort.is_some()),
             ("chat_template_kwargs", job.chat_template_kwargs.iter().flatten().next().is_some()),

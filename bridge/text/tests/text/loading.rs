@@ -72,7 +72,8 @@ fn a_config_may_have_a_byte_order_mark_and_pythons_infinity() {
 fn the_fingerprint_follows_tokenizer_template_and_revision_alone() {
     let fingerprint = |files: Files, name: &str, revision: Option<&str>, template: Option<&str>| {
         let (revision, chat_template) = (revision.map(Into::into), template.map(Into::into));
-        let options = ModelOptions { name: name.into(), revision, chat_template };
+        let options =
+            ModelOptions { name: name.into(), revision, chat_template, ..ModelOptions::default() };
         Model::load(&files, options, engine()).unwrap().fingerprint().to_owned()
     };
     let files = || Toy::byte_level(&[]).files();

@@ -1,10 +1,20 @@
 #![cfg(test)]
 
 mod answers;
+mod calls;
+mod families;
+mod forcing;
+mod harmony;
 mod loading;
+mod oracles;
 mod properties;
+mod real_templates;
+mod reasoning;
+mod round_trip;
 mod templates;
+mod tools;
 mod validation;
+mod wheel;
 
 use std::sync::Arc;
 

@@ -35,6 +35,18 @@ fn the_template_is_found_wherever_transformers_keeps_it() {
 }
 
 #[test]
+fn a_job_with_tools_gets_the_template_named_for_them() {
+    let mut toy = Toy::byte_level(&[]);
+    toy.config["chat_template"] =
+        json!([{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]);
+    let with_tools = json!({"tools": [{"type": "function", "function": {"name": "f"}}]});
+    assert_eq!(prompt_of(&toy.files(), &with_tools).unwrap(), "a");
+    assert_eq!(prompt_of(&toy.files(), &json!({"tools": []})).unwrap(), "b");
+    let files = with_file(toy.files(), "additional_chat_templates/tool_use.jinja", "c");
+    assert_eq!(prompt_of(&files, &with_tools).unwrap(), "c");
+}
+
+#[test]
 fn templates_run_as_they_do_in_python() {
     let kwargs = json!({"chat_template_kwargs": {"v": {"z": "a<ß🦀", "b": [1.0, null, 1e-7, 1e16, true, {}]}}});
     for (template, prompt) in [
@@ -56,6 +68,10 @@ fn templates_run_as_they_do_in_python() {
         (
             "{{ 'éab'.index('b') }} {{ [4, 5].index(5) }} {{ 'ab'.removeprefix('a').removesuffix('x').upper() }}",
             "2 1 B",
+        ),
+        (
+            "{% set n = namespace(s='') %}{% set n.s = '%}' ~ 1 -%} {{ n.s }}{{ '{% set n.s = 1 %}' }}",
+            "%}1{% set n.s = 1 %}",
         ),
         ("{{ strftime_now('%Y') | length }}", "4"),
     ] {
@@ -123,6 +139,11 @@ fn a_template_that_refuses_or_runs_away_fails_the_job() {
     for (template, words) in [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "fuel"),
+        (
+            "{% set n = namespace(s='ab') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "fuel",
+        ),
+        ("{% for a in range(99999) %}{{ 'a' * 999999 }}{% endfor %}", "bytes at most"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ] {
         let error = render(template, &json!({})).unwrap_err();

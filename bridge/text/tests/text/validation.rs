@@ -98,7 +98,7 @@ fn a_bad_chat_is_refused() {
             (json!({"logprobs": 3}), "logprobs", "a bool"),
             (json!({"top_logprobs": 3}), "top_logprobs", "`logprobs`"),
             (json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", "0 to 20"),
-            (json!({"tools": [{"type": "function"}]}), "tools", "not supported"),
+            (json!({"tools": [{"type": "function"}]}), "tools", "function"),
             (json!({"tool_choice": "required"}), "tool_choice", "auto"),
             (
                 json!({"chat_template_kwargs": {"messages": []}}),

@@ -1,0 +1,226 @@
+//! Structural tags, in XGrammar's format, that leave reasoning free and constrain the answer.
+
+use inferry_generation::Constraint;
+use serde_json::{Map, Value, json};
+
+use super::{Body, Ids, ToolFormat, harmony};
+use crate::split::{Opening, Syntax};
+use crate::validate::Tool;
+
+/// A pythonic call repeats its schema's definitions for each argument that refers to them.
+const MAX_REPEATED_BYTES: usize = 1 << 20;
+
+pub(crate) struct Grammar<'a>(pub &'a Syntax);
+
+impl Grammar<'_> {
+    /// A whole turn: reasoning, if the model may, then one of `endings`.
+    pub fn turn(&self, endings: Vec<Value>) -> Constraint {
+        let Syntax { reasoning, channels, opening, .. } = *self.0;
+        let ending = any_of(endings);
+        let format = match (reasoning, opening) {
+            (Some(row), Opening::Fresh) if channels => {
+                let analysis = self.free_text(row.open, row.close);
+                sequence([optional(sequence([analysis, text(harmony::NEXT_MESSAGE)])), ending])
+            }
+            (Some(row), Opening::Fresh) => {
+                let thought = sequence([padding(), self.free_text(row.open, row.close), padding()]);
+                sequence([optional(thought), ending])
+            }
+            // The answer may come at once, as it must on an engine that waits for the end of
+            // reasoning by itself. Its first character tells it from a thought.
+            (Some(row), Opening::Thinking) => {
+                let thought = sequence([regex(r"[^ \t\r\n{\[<◁]"), self.free_text("", row.close)]);
+                let closed = sequence([padding(), any_of([text(row.close), thought]), padding()]);
+                sequence([optional(closed), ending])
+            }
+            (Some(row), Opening::MidThought) => {
+                let next = if channels { text(harmony::NEXT_MESSAGE) } else { padding() };
+                sequence([self.free_text("", row.close), next, ending])
+            }
+            _ => ending,
+        };
+        Constraint::StructuralTag(json!({"type": "structural_tag", "format": format}).to_string())
+    }
+
+    /// An answer in text, under the job's own constraint.
+    pub fn answer(&self, constraint: &Constraint) -> Result<Value, String> {
+        let answer = match constraint {
+            Constraint::JsonSchema(schema) => {
+                json_value(serde_json::from_str(schema).map_err(|error| error.to_string())?)
+            }
+            Constraint::JsonObject => json_value(any_object()),
+            Constraint::Regex(pattern) => regex(pattern),
+            Constraint::Grammar(rules) => json!({"type": "grammar", "grammar": rules}),
+            Constraint::Choice(choices) => any_of(choices.iter().map(|choice| text(choice))),
+            Constraint::StructuralTag(_) => return Err("structural tags don't nest".to_owned()),
+        };
+        let needs_header = self.0.channels && self.0.opening != Opening::MidAnswer;
+        Ok(if needs_header { sequence([text(harmony::FINAL), answer]) } else { answer })
+    }
+
+    /// One call to any of `tools`, or more if `parallel`.
+    pub fn calls(
+        &self,
+        format: &ToolFormat,
+        tools: &[&Tool],
+        parallel: bool,
+    ) -> Result<Value, String> {
+        let bodies: Result<Vec<_>, _> = tools.iter().map(|tool| body(format, tool)).collect();
+        let (open, bodies) = (text(format.call[0]), any_of(bodies?));
+        if format.name == harmony::NAME {
+            let resumed = [harmony::END, harmony::NEXT_MESSAGE].concat();
+            let lead = if self.0.opening == Opening::MidAnswer { &resumed } else { "" };
+            // An engine that knows the closing token as a stop takes it only after the grammar's end.
+            return Ok(sequence([text(lead), open, bodies, optional(text(format.call[1]))]));
+        }
+        let close = match format.body {
+            // XGrammar's tags may or may not end in a newline of their own.
+            Body::Tags(_) => sequence([padding(), text(format.call[1].trim_start())]),
+            _ => marker(format.call[1]),
+        };
+        let call = sequence([open, bodies, close]);
+        let mut parts = vec![padding(), marker(format.section[0]), call.clone()];
+        if parallel {
+            let separator =
+                if format.separator.trim().is_empty() { padding() } else { text(format.separator) };
+            parts.push(repeated(sequence([separator, call])));
+        }
+        parts.push(marker(format.section[1]));
+        Ok(sequence(parts))
+    }
+
+    /// Anything that the scanner reads as reasoning to its end.
+    fn free_text(&self, begin: &str, end: &str) -> Value {
+        let openers = self.0.dialects.iter().flat_map(|format| [format.section[0], format.call[0]]);
+        let mut excludes: Vec<_> = (openers.filter_map(|opener| opener.split_whitespace().next()))
+            .filter(|opener| opener.len() > 1)
+            .collect();
+        if self.0.channels {
+            excludes.extend([harmony::START, harmony::CHANNEL]);
+            excludes.extend(harmony::TURN_ENDS);
+        }
+        excludes.sort_unstable();
+        excludes.dedup();
+        let content = json!({"type": "any_text", "excludes": excludes});
+        json!({"type": "tag", "begin": begin, "content": content, "end": end})
+    }
+}
+
+fn body(format: &ToolFormat, tool: &Tool) -> Result<Value, String> {
+    let (name, mut schema) = (tool.name, tool.parameters.cloned().unwrap_or_default());
+    schema.insert("type".to_owned(), "object".into());
+    Ok(match &format.body {
+        Body::Object { key } => {
+            let head = format!(r#"{{"name": "{name}", "{key}": "#);
+            sequence([text(&head), json_value(schema.into()), text("}")])
+        }
+        Body::Json { name_end } if format.ids == Ids::Numbered => {
+            let head = text(&format!("{}{name}:", Ids::NAMESPACE));
+            sequence([head, regex("[0-9]{1,6}"), text(name_end), json_value(schema.into())])
+        }
+        Body::Json { name_end } => {
+            sequence([text(&format!("{name}{name_end}")), json_value(schema.into())])
+        }
+        Body::Python => sequence([text(&format!("{name}(")), keywords(&schema)?, text(")")]),
+        Body::Tags(tags) => {
+            let head = text(&format!("{name}{}", tags.name_end.trim_end()));
+            let arguments =
+                json!({"type": "json_schema", "json_schema": schema, "style": tags.style});
+            sequence([head, padding(), arguments])
+        }
+    })
+}
+
+/// `a=1, b="x"`: the required arguments, then any others.
+fn keywords(schema: &Map<String, Value>) -> Result<Value, String> {
+    let definitions =
+        schema.iter().filter(|(key, _)| matches!(key.as_str(), "$defs" | "definitions"));
+    let definitions: Map<_, _> =
+        definitions.map(|(key, value)| (key.clone(), value.clone())).collect();
+    let definition_bytes = json!(definitions).to_string().len();
+    let required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
+    let required: std::collections::BTreeSet<_> = required.filter_map(Value::as_str).collect();
+
+    let (mut parts, mut others, mut repeated_bytes) = (Vec::new(), Vec::new(), 0);
+    for (key, property) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    {
+        let mut property = property.clone();
+        if property.to_string().contains("\"$ref\"")
+            && let Some(property) = property.as_object_mut()
+        {
+            repeated_bytes += definition_bytes;
+            if repeated_bytes > MAX_REPEATED_BYTES {
+                return Err("a tool's `$defs` are too large to enforce in this format".to_owned());
+            }
+            property.extend(definitions.clone());
+        }
+        let argument = sequence([text(&format!("{key}=")), json_value(property)]);
+        if required.contains(key.as_str()) {
+            parts.extend([text(if parts.is_empty() { "" } else { ", " }), argument]);
+        } else {
+            others.push(argument);
+        }
+    }
+    if others.is_empty() {
+        return Ok(sequence(parts));
+    }
+    let other = any_of(others);
+    let more = repeated(sequence([text(", "), other.clone()]));
+    Ok(if parts.is_empty() {
+        optional(sequence([other, more]))
+    } else {
+        sequence([sequence(parts), more])
+    })
+}
+
+fn any_object() -> Value {
+    json!({"type": "object", "additionalProperties": true})
+}
+
+fn text(value: &str) -> Value {
+    json!({"type": "const_string", "value": value})
+}
+
+/// A format's marker, with its unusual whitespace allowed.
+fn marker(spelling: &str) -> Value {
+    match spelling.split_once('\t') {
+        Some((head, tail)) => sequence([text(head), padding(), text(tail)]),
+        None => text(spelling),
+    }
+}
+
+fn regex(pattern: &str) -> Value {
+    json!({"type": "regex", "pattern": pattern})
+}
+
+fn padding() -> Value {
+    regex(r"[ \n]{0,2}")
+}
+
+fn json_value(schema: Value) -> Value {
+    json!({"type": "json_schema", "json_schema": schema})
+}
+
+fn optional(content: Value) -> Value {
+    json!({"type": "optional", "content": content})
+}
+
+fn repeated(content: Value) -> Value {
+    json!({"type": "star", "content": content})
+}
+
+fn sequence(elements: impl IntoIterator<Item = Value>) -> Value {
+    group("sequence", elements.into_iter().filter(|element| element["value"] != "").collect())
+}
+
+fn any_of(elements: impl IntoIterator<Item = Value>) -> Value {
+    group("or", elements.into_iter().collect())
+}
+
+fn group(kind: &str, mut elements: Vec<Value>) -> Value {
+    match elements.len() {
+        0 => text(""),
+        1 => elements.swap_remove(0),
+        _ => json!({"type": kind, "elements": elements}),
+    }
+}

@@ -1,0 +1,271 @@
+//! The scanner inside a call.
+
+use super::edges::Action;
+use super::json::Nesting;
+use super::object::{CallObject, Progress};
+use super::parts::Parts;
+use super::python::Python;
+use super::scanner::{Phase, Scanner};
+use super::tags::Tagged;
+use super::{MAX_HELD_BYTES, MAX_NAME_BYTES, is_name_character};
+use crate::format::{Body, Ids, ToolFormat};
+
+/// What may be a call, until its name is whole.
+pub(super) struct Unproven {
+    /// All of it, to give back if it is none.
+    text: String,
+    in_reasoning: bool,
+}
+
+/// Turns what a call's body holds into JSON arguments.
+pub(super) enum Reader<'a> {
+    Json(Nesting),
+    Object(CallObject),
+    Python(Python),
+    Tagged(Tagged<'a>),
+}
+
+impl Reader<'_> {
+    pub fn json() -> Self {
+        Self::Json(Nesting::default())
+    }
+
+    /// Whether the next character is within quotes, where no marker counts.
+    pub fn quotes(&self, next: char) -> bool {
+        match self {
+            Self::Json(nesting) => nesting.in_string(),
+            Self::Object(object) => object.in_string(),
+            Self::Python(python) => python.quotes(next),
+            Self::Tagged(_) => false,
+        }
+    }
+
+    fn close(self, parts: &mut Parts) {
+        match self {
+            Self::Json(_) => {}
+            Self::Object(object) => object.close(parts),
+            Self::Python(mut python) => parts.arguments(&python.finish()),
+            Self::Tagged(tagged) => tagged.close(parts),
+        }
+    }
+}
+
+impl Scanner<'_> {
+    pub(super) fn act_in_call(&mut self, action: Action, marker: &str) -> bool {
+        if self.phase == Phase::Name && !self.commit_named() {
+            return false;
+        }
+        match (action, &mut self.reader) {
+            (Action::OpenSection(format), _) => {
+                self.suspect_call(format, marker);
+                self.enter(Phase::Between);
+            }
+            (Action::OpenCall(format), _) => self.open_call(format, marker),
+            (Action::CloseCall | Action::CloseSection, _) => {
+                self.end_call(false);
+                let is_call = matches!(action, Action::CloseCall);
+                let closer = if is_call { self.format.call[1] } else { self.format.section[1] };
+                self.owed.retain(|owed| *owed != closer);
+                self.cross(if is_call { Phase::Between } else { Phase::Text });
+            }
+            (Action::OpenId, _) => self.enter(Phase::Id),
+            (Action::EndName, Some(Reader::Tagged(_))) => self.enter(Phase::Keys),
+            (Action::EndName, _) => self.enter(Phase::Arguments),
+            (Action::OpenKey, Some(Reader::Tagged(tagged))) => {
+                tagged.end_value(&mut self.parts);
+                self.enter(Phase::Key);
+            }
+            (Action::OpenValue { is_json }, Some(Reader::Tagged(tagged))) => {
+                tagged.start_value(std::mem::take(&mut self.word).trim(), is_json, &mut self.parts);
+                self.enter(Phase::Value);
+            }
+            _ => {}
+        }
+        true
+    }
+
+    pub(super) fn open_call(&mut self, format: &'static ToolFormat, marker: &str) {
+        self.suspect_call(format, marker);
+        self.word.clear();
+        if let Body::Object { .. } = format.body {
+            self.reader = Some(Reader::Object(CallObject::default()));
+            self.enter(Phase::Object);
+        } else {
+            self.enter(Phase::Name);
+        }
+    }
+
+    fn suspect_call(&mut self, format: &'static ToolFormat, marker: &str) {
+        self.end_call(false);
+        self.format = format;
+        let in_reasoning = self.is_reasoning();
+        let fresh = || Unproven { text: String::new(), in_reasoning };
+        self.unproven.get_or_insert_with(fresh).text.push_str(marker);
+    }
+
+    pub(super) fn read_in_call(&mut self, character: char) -> bool {
+        if self.unproven.as_ref().is_some_and(|call| call.text.len() >= MAX_HELD_BYTES) {
+            return self.leave_call();
+        }
+        let is_read = self.advance(character);
+        if is_read && let Some(call) = &mut self.unproven {
+            call.text.push(character);
+        }
+        is_read
+    }
+
+    fn advance(&mut self, character: char) -> bool {
+        let is_space = character.is_whitespace();
+        let mut is_over = false;
+        match (self.phase, &mut self.reader) {
+            (Phase::Between | Phase::Keys, _) if is_space => {}
+            (Phase::Between, _) if self.format.call[0].is_empty() => {
+                self.open_call(self.format, "");
+                return false;
+            }
+            (Phase::Name, _) => return self.read_name(character),
+            (Phase::Id, _) if character.is_alphanumeric() => {}
+            (Phase::Key, _) if self.word.len() < MAX_NAME_BYTES => self.word.push(character),
+            (Phase::Value, Some(Reader::Tagged(tagged))) => tagged.push(character, &mut self.parts),
+            (Phase::Arguments | Phase::Message, Some(Reader::Json(nesting))) => {
+                if self.parts.has_arguments || !is_space {
+                    self.parts.arguments(character.encode_utf8(&mut [0; 4]));
+                    // A message's body need not be JSON, so only its marker ends it.
+                    is_over = nesting.push(character) && self.phase == Phase::Arguments;
+                }
+            }
+            (Phase::Arguments, Some(Reader::Python(python))) => {
+                is_over = python.push(character);
+                self.parts.arguments(python.json.drain(..).as_str());
+            }
+            (Phase::Object, Some(Reader::Object(object))) => {
+                match object.push(character, &mut self.parts) {
+                    Progress::Reading => {}
+                    Progress::Named(name) if self.commit(&name) => {
+                        if let Some(Reader::Object(object)) = &mut self.reader {
+                            object.release(&mut self.parts);
+                        }
+                        self.enter(Phase::Object);
+                    }
+                    Progress::Closed if self.unproven.is_none() => is_over = true,
+                    _ => return self.leave_call(),
+                }
+            }
+            _ => return self.leave_call(),
+        }
+        if is_over {
+            self.end_call(false);
+            self.enter(Phase::Between);
+        }
+        true
+    }
+
+    fn read_name(&mut self, character: char) -> bool {
+        let has_ended = self.word.ends_with(' ');
+        match &self.format.body {
+            _ if character.is_whitespace() && self.word.is_empty() => {}
+            Body::Tags(tags) if tags.name_end.is_empty() && character == '\n' => {
+                if self.commit_named() {
+                    self.enter(Phase::Keys);
+                }
+                return false;
+            }
+            Body::Json { .. } if character == '{' => {
+                if self.commit_named() {
+                    self.enter(Phase::Arguments);
+                }
+                return false;
+            }
+            _ if character.is_whitespace() => self.word.extend((!has_ended).then_some(' ')),
+            _ if is_name_character(character)
+                && !has_ended
+                && self.word.len() < 2 * MAX_NAME_BYTES =>
+            {
+                self.word.push(character);
+            }
+            _ => return self.leave_call(),
+        }
+        true
+    }
+
+    /// Makes a call of the name that has been read, or else gives it back.
+    fn commit_named(&mut self) -> bool {
+        let word = std::mem::take(&mut self.word);
+        let mut name = word.trim_end();
+        if self.format.ids == Ids::Numbered {
+            name = name.strip_prefix(Ids::NAMESPACE).unwrap_or(name);
+            name = name.rsplit_once(':').map_or(name, |(name, _position)| name);
+        }
+        if !self.commit(name) {
+            return self.leave_call();
+        }
+        self.reader = Some(match &self.format.body {
+            Body::Python => Reader::Python(Python::in_call()),
+            Body::Tags(tags) => Reader::Tagged(Tagged::new(tags, self.syntax.tools.get(name))),
+            _ => Reader::json(),
+        });
+        true
+    }
+
+    fn commit(&mut self, name: &str) -> bool {
+        let is_foreign = self.format.listed_only && !self.syntax.tools.contains_key(name);
+        if is_foreign || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+            return false;
+        }
+        let in_reasoning = self.unproven.take().is_some_and(|call| call.in_reasoning);
+        let reasoning = self.syntax.reasoning.filter(|_| in_reasoning && !self.syntax.channels);
+        let closers = [self.format.call[1], self.format.section[1]];
+        for closer in closers.into_iter().chain(reasoning.map(|format| format.close)) {
+            if closer.len() > 1 && !self.owed.contains(&closer) {
+                self.owed.push(closer);
+            }
+        }
+        self.padding.clear();
+        self.after_marker = true;
+        self.parts.call(name);
+        true
+    }
+
+    /// What comes next does not fit the format. Always false, since that is still to be read.
+    fn leave_call(&mut self) -> bool {
+        if !self.give_up_call() {
+            self.end_call(false);
+            self.enter(Phase::Text);
+            std::mem::take(&mut self.word).chars().for_each(|character| self.prose(character));
+        }
+        false
+    }
+
+    /// Gives back a call that has no name yet, if there is one.
+    pub(super) fn give_up_call(&mut self) -> bool {
+        let Some(Unproven { text, in_reasoning }) = self.unproven.take() else { return false };
+        self.reader = None;
+        self.word.clear();
+        self.enter(if in_reasoning { Phase::Reasoning } else { Phase::Text });
+        text.chars().for_each(|character| self.prose(character));
+        true
+    }
+
+    pub(super) fn end_call(&mut self, is_cut: bool) {
+        match self.reader.take() {
+            Some(Reader::Tagged(tagged)) if is_cut => tagged.cut(&mut self.parts),
+            Some(reader) if !is_cut => {
+                reader.close(&mut self.parts);
+                if !self.parts.has_arguments {
+                    self.parts.arguments("{}");
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the output's last bytes are the start of a call's own framing.
+    pub(super) fn is_cut_marker(&self, rest: &str, is_cut: bool) -> bool {
+        let is_framing = match (self.phase, &self.format.body) {
+            (Phase::Start | Phase::Opened | Phase::Reasoning | Phase::Text, _) => false,
+            (Phase::Value, Body::Tags(tags)) => is_cut || rest.starts_with(tags.value_close.trim()),
+            _ => self.unproven.is_none(),
+        };
+        is_framing && self.edges.is_cut_closer(rest)
+    }
+}

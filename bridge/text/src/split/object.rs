@@ -1,0 +1,128 @@
+//! A call that is one JSON object, with its members in any order.
+
+use super::json::Nesting;
+use super::parts::Parts;
+use super::{MAX_HELD_BYTES, MAX_NAME_BYTES};
+
+const ARGUMENT_KEYS: [&str; 3] = ["\"arguments\"", "\"parameters\"", "\"args\""];
+/// Members that say nothing a caller needs.
+const FRAMING_KEYS: [&str; 2] = ["\"id\"", "\"type\""];
+
+pub(super) enum Progress {
+    Reading,
+    Named(String),
+    Closed,
+    Broken,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Expect {
+    #[default]
+    Brace,
+    Key,
+    Colon,
+    Value,
+}
+
+#[derive(Default)]
+pub(super) struct CallObject {
+    expect: Expect,
+    nesting: Nesting,
+    key: String,
+    /// What has not been sent of the member's value.
+    value: String,
+    /// The member's value is the arguments, and goes out as it is read.
+    streams: bool,
+    is_named: bool,
+    /// Arguments that are whole, and wait for the name.
+    early_arguments: String,
+    /// Other members, which are the arguments if the call has none.
+    loose: String,
+}
+
+impl CallObject {
+    pub fn in_string(&self) -> bool {
+        self.nesting.in_string()
+    }
+
+    pub fn push(&mut self, character: char, parts: &mut Parts) -> Progress {
+        let is_outside = self.nesting.is_outside();
+        let has_value = self.streams || !self.value.is_empty();
+        match (self.expect, character) {
+            (Expect::Value, ',' | '}') if is_outside && has_value => {
+                let progress = self.end_member(parts);
+                return if character == '}' { Progress::Closed } else { progress };
+            }
+            _ if is_outside && !has_value && character.is_whitespace() => {}
+            (Expect::Brace, '{') => self.expect = Expect::Key,
+            (Expect::Key, ',') if is_outside => {}
+            (Expect::Key | Expect::Value, '}') if is_outside => return Progress::Closed,
+            (Expect::Key, _)
+                if (character == '"' || !is_outside) && self.key.len() < MAX_NAME_BYTES =>
+            {
+                self.key.push(character);
+                if self.nesting.push(character) {
+                    self.expect = Expect::Colon;
+                }
+            }
+            (Expect::Colon, ':') => self.expect = Expect::Value,
+            (Expect::Value, '<') if !self.is_named && !self.in_string() => return Progress::Broken,
+            (Expect::Value, _) => return self.read_value(character, parts),
+            _ => return Progress::Broken,
+        }
+        Progress::Reading
+    }
+
+    /// Sends the arguments that came before the name.
+    pub fn release(&mut self, parts: &mut Parts) {
+        parts.arguments(&std::mem::take(&mut self.early_arguments));
+    }
+
+    pub fn close(mut self, parts: &mut Parts) {
+        self.end_member(parts);
+        if !parts.has_arguments && !self.loose.is_empty() {
+            parts.arguments(&format!("{{{}}}", self.loose));
+        }
+    }
+
+    fn read_value(&mut self, character: char, parts: &mut Parts) -> Progress {
+        self.value.push(character);
+        let is_full = self.value.len() + self.loose.len() > MAX_HELD_BYTES;
+        if self.is_named && !parts.has_arguments && self.holds_arguments() {
+            self.streams = is_full || self.value.starts_with(['{', '[']);
+        }
+        if self.streams {
+            parts.arguments(self.value.drain(..).as_str());
+        } else if is_full {
+            self.value.pop();
+            return Progress::Broken;
+        }
+        if self.nesting.push(character) { self.end_member(parts) } else { Progress::Reading }
+    }
+
+    fn holds_arguments(&self) -> bool {
+        ARGUMENT_KEYS.contains(&self.key.as_str())
+    }
+
+    fn end_member(&mut self, parts: &mut Parts) -> Progress {
+        let holds_arguments = self.holds_arguments();
+        let (key, value) = (std::mem::take(&mut self.key), std::mem::take(&mut self.value));
+        (self.expect, self.streams) = (Expect::Key, false);
+        let string = serde_json::from_str::<String>(&value);
+        if key == "\"name\"" && !self.is_named {
+            self.is_named = true;
+            return string.map_or(Progress::Broken, Progress::Named);
+        }
+        if holds_arguments && value.trim() != "null" {
+            // Some models write the arguments as OpenAI's API does, as JSON within a string.
+            self.early_arguments = string.unwrap_or(value);
+            if self.is_named && !parts.has_arguments {
+                self.release(parts);
+            }
+        } else if !holds_arguments && !value.is_empty() && !FRAMING_KEYS.contains(&key.as_str()) {
+            let comma = if self.loose.is_empty() { "" } else { ", " };
+            self.loose.extend([comma, &key, ": ", &value]);
+        }
+        Progress::Reading
+    }
+}

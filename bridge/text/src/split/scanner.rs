@@ -1,0 +1,281 @@
+//! The scanner's loop, and all that is not inside a call.
+
+use super::calls::{Reader, Unproven};
+use super::edges::{Action, Edges, Found};
+use super::header::{self, Destination};
+use super::parts::{Part, Parts};
+use super::{MAX_PADDING_BYTES, Opening, Syntax};
+use crate::format::ToolFormat;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The answer has no text yet.
+    Start,
+    /// The template has opened the reasoning, which has no text yet.
+    Opened,
+    Reasoning,
+    Text,
+    /// A Harmony message's header.
+    Header,
+    /// The body of a Harmony message that has a recipient.
+    Message,
+    /// In a section, or after a call.
+    Between,
+    Name,
+    /// An id of the model's own, after the name.
+    Id,
+    /// A JSON object that holds both name and arguments.
+    Object,
+    /// JSON or Python.
+    Arguments,
+    /// Before the first argument between tags.
+    Keys,
+    Key,
+    Value,
+}
+
+/// Reads each character a bounded number of times, and gives the same parts however the text is
+/// cut.
+pub(crate) struct Scanner<'a> {
+    pub(super) syntax: &'a Syntax,
+    pub(super) phase: Phase,
+    pub(super) edges: Edges,
+    pub(super) parts: Parts,
+    /// The start of what may be a marker.
+    unread: String,
+    /// Whitespace that is dropped if a marker follows.
+    pub(super) padding: String,
+    pub(super) after_marker: bool,
+    pub(super) may_think: bool,
+    skipped_reasoning: bool,
+    /// Closing markers that have not come, though what they close is over.
+    pub(super) owed: Vec<&'static str>,
+
+    /// The dialect of the last call to open.
+    pub(super) format: &'static ToolFormat,
+    pub(super) unproven: Option<Unproven>,
+    /// The header, name or key so far.
+    pub(super) word: String,
+    /// Set from a call's start to its end.
+    pub(super) reader: Option<Reader<'a>>,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(syntax: &'a Syntax) -> Self {
+        let mut scanner = Self {
+            syntax,
+            phase: Phase::Start,
+            edges: Edges::default(),
+            parts: Parts::default(),
+            unread: String::new(),
+            padding: String::new(),
+            after_marker: matches!(syntax.opening, Opening::Thinking | Opening::Answering),
+            may_think: true,
+            skipped_reasoning: false,
+            owed: Vec::new(),
+            format: ToolFormat::FALLBACK,
+            unproven: None,
+            word: String::new(),
+            reader: None,
+        };
+        scanner.enter(match syntax.opening {
+            Opening::Fresh if syntax.channels => Phase::Header,
+            Opening::Fresh | Opening::Answering => Phase::Start,
+            Opening::Thinking => Phase::Opened,
+            Opening::MidThought => Phase::Reasoning,
+            Opening::MidAnswer => Phase::Text,
+        });
+        scanner
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.phase, Phase::Opened | Phase::Reasoning)
+    }
+
+    /// Whether the answer came at once, though the template had opened the reasoning.
+    pub fn has_skipped_reasoning(&self) -> bool {
+        self.skipped_reasoning
+    }
+
+    /// Whether what is being read may yet turn out to open the reasoning.
+    pub fn is_undecided(&self) -> bool {
+        matches!(self.phase, Phase::Start | Phase::Header) || self.unproven.is_some()
+    }
+
+    /// Whether a special token means something here. A call keeps them all.
+    pub fn needs(&self, special: &[u8]) -> bool {
+        let in_prose = self.is_reasoning() || matches!(self.phase, Phase::Start | Phase::Text);
+        let after_call = self.phase == Phase::Between && self.unproven.is_none();
+        !(in_prose || after_call) || self.edges.uses(special)
+    }
+
+    pub fn push(&mut self, text: &str) {
+        self.unread.push_str(text);
+        self.scan(None);
+    }
+
+    /// Releases all that is held. A call that `is_cut` keeps its arguments unfinished.
+    pub fn finish(&mut self, is_cut: bool) {
+        self.scan(Some(is_cut));
+        if self.phase == Phase::Header {
+            self.abandon_header();
+        }
+        self.give_up_call();
+        self.end_call(is_cut);
+        self.release_padding();
+    }
+
+    pub fn take_parts(&mut self) -> impl Iterator<Item = Part> {
+        self.parts.list.drain(..)
+    }
+
+    /// `end` is set once no more text will come, to whether a limit cut it.
+    fn scan(&mut self, end: Option<bool>) {
+        let mut unread = std::mem::take(&mut self.unread);
+        let mut rest = unread.as_str();
+        while let Some(character) = rest.chars().next() {
+            let in_string = self.reader.as_ref().is_some_and(|reader| reader.quotes(character));
+            let found =
+                if in_string { Found::Nothing } else { self.edges.find(rest, end.is_some()) };
+            match found {
+                Found::Undecided => break,
+                Found::Marker(length, action) => {
+                    if self.act(action, &rest[..length]) {
+                        rest = &rest[length..];
+                    }
+                }
+                Found::Nothing if end.is_some_and(|is_cut| self.is_cut_marker(rest, is_cut)) => {
+                    rest = "";
+                }
+                Found::Nothing => {
+                    if self.read(character) {
+                        rest = &rest[character.len_utf8()..];
+                    }
+                }
+            }
+        }
+        unread.drain(..unread.len() - rest.len());
+        self.unread = unread;
+    }
+
+    /// Returns false if the phase has changed, and the marker must be read again.
+    fn act(&mut self, action: Action, marker: &str) -> bool {
+        match action {
+            Action::OpenReasoning => self.cross(Phase::Reasoning),
+            Action::CloseReasoning => {
+                self.may_think = false;
+                self.cross(Phase::Start);
+            }
+            Action::Settle(closer) => {
+                self.owed.retain(|owed| *owed != closer);
+                self.cross(self.phase);
+            }
+            Action::OpenHeader => {
+                marker.clone_into(&mut self.word);
+                self.cross(Phase::Header);
+            }
+            Action::CloseHeader => self.close_header(),
+            Action::CloseMessage | Action::EndTurn => {
+                if self.phase == Phase::Header {
+                    self.abandon_header();
+                }
+                self.end_call(false);
+                self.word.clear();
+                self.cross(Phase::Header);
+                if matches!(action, Action::EndTurn) {
+                    self.parts.list.push(Part::EndOfTurn);
+                }
+            }
+            _ => return self.act_in_call(action, marker),
+        }
+        true
+    }
+
+    /// Moves past a marker, and drops the whitespace on both sides of it.
+    pub(super) fn cross(&mut self, phase: Phase) {
+        self.padding.clear();
+        self.after_marker = true;
+        self.enter(phase);
+    }
+
+    /// Returns false if the phase has changed, and the character must be read again.
+    fn read(&mut self, character: char) -> bool {
+        match self.phase {
+            Phase::Reasoning | Phase::Text => self.prose(character),
+            Phase::Start | Phase::Opened if character.is_whitespace() => self.prose(character),
+            Phase::Opened => {
+                let is_answer = self.syntax.constrained && matches!(character, '{' | '[');
+                self.skipped_reasoning = is_answer;
+                self.enter(if is_answer { Phase::Start } else { Phase::Reasoning });
+                return false;
+            }
+            Phase::Start => {
+                let mut dialects = self.syntax.dialects.iter();
+                match dialects
+                    .find(|format| format.section[0].is_empty() && format.call[0].is_empty())
+                {
+                    Some(unmarked) => self.open_call(unmarked, ""),
+                    None => self.enter(Phase::Text),
+                }
+                return false;
+            }
+            Phase::Header => {
+                self.word.push(character);
+                if !header::may_be_one(&self.word) {
+                    self.word.pop();
+                    self.return_header();
+                    return false;
+                }
+            }
+            _ => return self.read_in_call(character),
+        }
+        true
+    }
+
+    pub(super) fn prose(&mut self, character: char) {
+        let is_space = character.is_whitespace();
+        if is_space && self.after_marker {
+            return;
+        }
+        self.after_marker = false;
+        self.padding.push(character);
+        if !is_space || self.edges.is_empty() || self.padding.len() > MAX_PADDING_BYTES {
+            self.release_padding();
+        }
+    }
+
+    fn release_padding(&mut self) {
+        let is_reasoning = self.is_reasoning();
+        self.parts.prose(&self.padding, is_reasoning);
+        self.padding.clear();
+    }
+
+    fn close_header(&mut self) {
+        let header = std::mem::take(&mut self.word);
+        match Destination::of(&header) {
+            Destination::Tool(name) if self.syntax.recipients => {
+                self.parts.call(name);
+                self.reader = Some(Reader::json());
+                self.cross(Phase::Message);
+            }
+            Destination::Reasoning => self.cross(Phase::Reasoning),
+            _ => self.cross(Phase::Text),
+        }
+    }
+
+    /// A header with no body. A recipient whose name is whole still makes a call.
+    fn abandon_header(&mut self) {
+        if !header::has_marker(&self.word) {
+            self.return_header();
+        } else if let Destination::Tool(name) = Destination::of(&self.word)
+            && !self.word.ends_with(name)
+        {
+            self.close_header();
+        }
+    }
+
+    fn return_header(&mut self) {
+        self.enter(Phase::Text);
+        std::mem::take(&mut self.word).chars().for_each(|character| self.prose(character));
+    }
+}

@@ -1,0 +1,136 @@
+//! A chat's prompt, how its answers are to be read, and the constraint that fits both.
+
+use inferry_generation::Constraint;
+use inferry_schemas::{Content, Job, JobError};
+use serde_json::Value;
+
+use super::check::{Warnings, invalid, unsupported};
+use super::tools::{self, Tool, ToolChoice};
+use crate::format::{Grammar, ToolFormat, harmony};
+use crate::model::Model;
+use crate::split::{Opening, Syntax, Types};
+
+/// A constraint, and the job's field that asks for it.
+type Constrained = Option<(&'static str, Constraint)>;
+
+pub(super) struct Chat {
+    pub prompt: String,
+    /// `None` if all of the output is text.
+    pub syntax: Option<Syntax>,
+}
+
+/// Renders the chat, and widens or sets `constraint` to suit the model's formats.
+pub(super) fn chat(
+    model: &Model,
+    job: &Job,
+    constraint: &mut Constrained,
+    warnings: &mut Warnings,
+) -> Result<Chat, JobError> {
+    let tools = tools::tools(job)?;
+    let choice = tools::choice(job, &tools)?;
+    let is_forced = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
+    if is_forced && let Some((field, _)) = constraint {
+        let problem = format!("a job takes one constraint, and {field} has another");
+        return Err(invalid("tool_choice", problem));
+    }
+    let problem = "the model has no chat template: send a completion, or start the worker with \
+                   --chat-template";
+    let templates = model.templates.as_ref().ok_or_else(|| unsupported("messages", problem))?;
+    let prompt = templates.for_job(job).render(job, model.parsers.tools, warnings)?;
+
+    let may_call = !tools.is_empty() && choice != ToolChoice::None;
+    if may_call && model.parsers.tools.is_none() {
+        warnings.add(
+            "`tools`: the model's format for calls is unknown, so a call that is not forced comes \
+             back as text: start the worker with --tool-parser",
+        );
+    } else if may_call && !is_forced && tools.iter().any(|tool| tool.strict) {
+        warnings.add("`tools`: `strict` is enforced only when `tool_choice` forces a call");
+    }
+    let fallback = is_forced.then_some(ToolFormat::FALLBACK);
+    let format = model.parsers.tools.or(fallback).filter(|_| may_call);
+    let mut syntax = syntax(model, job, &prompt, format, &tools);
+    syntax.recipients &= choice != ToolChoice::None;
+
+    let is_plain = format.is_none() && !syntax.channels;
+    let may_think = syntax.reasoning.is_some()
+        && !matches!(syntax.opening, Opening::Answering | Opening::MidAnswer);
+    let own = constraint.as_ref();
+    if own
+        .is_some_and(|(_, own)| (is_plain && !may_think) || !(syntax.channels || is_bracketed(own)))
+    {
+        if format.is_some() {
+            warnings.add("`tools`: none can be called, since the job's constraint leaves no room");
+        }
+        // The constraint holds from the first token, so that is where the answer starts.
+        return Ok(Chat { prompt, syntax: None });
+    }
+
+    if is_forced || own.is_some() {
+        let (grammar, field) = (Grammar(&syntax), own.map_or("tool_choice", |(field, _)| field));
+        let is_allowed =
+            |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if name != tool.name);
+        let allowed: Vec<_> = tools.iter().filter(is_allowed).collect();
+        let parallel =
+            job.parallel_tool_calls != Some(false) && !matches!(choice, ToolChoice::Named(_));
+        let answer = own.map(|(_, own)| grammar.answer(own));
+        let calls = format.map(|format| grammar.calls(format, &allowed, parallel));
+        let endings: Result<_, _> = answer.into_iter().chain(calls).collect();
+        *constraint =
+            Some((field, grammar.turn(endings.map_err(|problem| invalid(field, problem))?)));
+        syntax.constrained = true;
+    }
+    Ok(Chat { prompt, syntax: (!is_plain || syntax.reasoning.is_some()).then_some(syntax) })
+}
+
+fn syntax(
+    model: &Model,
+    job: &Job,
+    prompt: &str,
+    format: Option<&'static ToolFormat>,
+    tools: &[Tool],
+) -> Syntax {
+    let (reasoning, channels) = (model.parsers.reasoning, model.parsers.has_channels());
+    let is_harmony = |format: &ToolFormat| format.name == harmony::NAME;
+    let argument_types = |tool: &Tool| {
+        let root = tool.parameters?;
+        let properties = root.get("properties")?.as_object()?.iter();
+        Some(properties.map(|(name, schema)| (name.clone(), Types::of(schema, root))).collect())
+    };
+    let marked = format.filter(|format| !is_harmony(format));
+    Syntax {
+        reasoning,
+        channels,
+        recipients: format.or(model.parsers.tools).is_some_and(is_harmony),
+        dialects: marked.into_iter().flat_map(ToolFormat::dialects).collect(),
+        tools: (tools.iter())
+            .map(|tool| (tool.name.to_owned(), argument_types(tool).unwrap_or_default()))
+            .collect(),
+        opening: match channels {
+            true => Opening::of_channels(prompt),
+            false => Opening::of(prompt, continued_text(job).as_deref(), reasoning),
+        },
+        constrained: false,
+    }
+}
+
+fn continued_text(job: &Job) -> Option<String> {
+    let last =
+        job.messages.as_ref()?.last().filter(|_| job.continue_final_message == Some(true))?;
+    match last.content.as_ref()? {
+        Content::Text(text) => Some(text.clone()),
+        Content::Parts(parts) => {
+            Some(parts.iter().filter_map(|part| part.get("text")?.as_str()).collect())
+        }
+        _ => None,
+    }
+}
+
+/// Whether all that fits starts with a bracket, which tells it from reasoning and from a marker.
+fn is_bracketed(constraint: &Constraint) -> bool {
+    let Constraint::JsonSchema(schema) = constraint else {
+        return *constraint == Constraint::JsonObject;
+    };
+    let Ok(schema @ Value::Object(root)) = &serde_json::from_str(schema) else { return false };
+    Types::of(schema, root).are_containers()
+}

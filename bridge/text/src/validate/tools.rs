@@ -1,0 +1,94 @@
+//! The job's tools, and which of them it lets the model call.
+
+use std::collections::BTreeSet;
+
+use inferry_schemas::{ErrorKind, Job, JobError};
+use serde_json::{Map, Value};
+
+use super::check::invalid;
+use super::limits::MAX_TOOLS;
+use super::schema;
+use crate::split::{MAX_NAME_BYTES, is_name_character};
+
+pub(crate) struct Tool<'a> {
+    pub name: &'a str,
+    pub parameters: Option<&'a Map<String, Value>>,
+    pub strict: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ToolChoice<'a> {
+    None,
+    Auto,
+    Required,
+    Named(&'a str),
+}
+
+pub(super) fn tools(job: &Job) -> Result<Vec<Tool<'_>>, JobError> {
+    let given = job.tools.as_deref().unwrap_or_default();
+    if given.len() > MAX_TOOLS {
+        let problem = format!("a job takes at most {MAX_TOOLS} tools, not {}", given.len());
+        return Err(invalid("tools", problem));
+    }
+    let (mut tools, mut names) = (Vec::new(), BTreeSet::new());
+    for (at, value) in given.iter().enumerate() {
+        let refuse = |problem: String| {
+            JobError::new(ErrorKind::InvalidJob, format!("tools[{at}]{problem}"))
+                .with_param("tools")
+        };
+        let tool = tool(value).map_err(refuse)?;
+        if !names.insert(tool.name) {
+            return Err(refuse(format!(".function.name: an earlier tool is {:?} too", tool.name)));
+        }
+        tools.push(tool);
+    }
+    Ok(tools)
+}
+
+/// An error starts with the path to the fault.
+fn tool(tool: &Value) -> Result<Tool<'_>, String> {
+    let function = &tool["function"];
+    if tool["type"] != "function" || !function.is_object() {
+        return Err(r#": must be {"type": "function", "function": {"name": …}}"#.to_owned());
+    }
+    let is_name = |name: &&str| {
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_character)
+    };
+    let name = function["name"].as_str().filter(is_name).ok_or_else(|| {
+        format!(
+            ".function.name: must be 1 to {MAX_NAME_BYTES} bytes of letters, digits and _-.:/, not {}",
+            function["name"]
+        )
+    })?;
+    if !matches!(function["description"], Value::Null | Value::String(_)) {
+        return Err(".function.description: must be a string".to_owned());
+    }
+    if !matches!(function["strict"], Value::Null | Value::Bool(_)) {
+        return Err(".function.strict: must be a bool".to_owned());
+    }
+    let parameters = match &function["parameters"] {
+        Value::Null => Ok(None),
+        Value::Object(root) => schema::check_parameters(root).map(|()| Some(root)),
+        _ => Err(": must be a JSON Schema object".to_owned()),
+    }
+    .map_err(|problem| format!(".function.parameters{problem}"))?;
+    Ok(Tool { name, parameters, strict: function["strict"] == true })
+}
+
+pub(super) fn choice<'a>(job: &'a Job, tools: &[Tool]) -> Result<ToolChoice<'a>, JobError> {
+    let Some(choice) = &job.tool_choice else { return Ok(ToolChoice::Auto) };
+    let name = choice["function"]["name"].as_str().filter(|_| choice["type"] == "function");
+    match (choice.as_str(), name) {
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        _ if tools.is_empty() => Err(r#"with no tools, it must be "none" or "auto""#.to_owned()),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some(name)) if tools.iter().any(|tool| tool.name == name) => Ok(ToolChoice::Named(name)),
+        (_, Some(name)) => Err(format!("{name:?} is not the name of any of the job's tools")),
+        _ => Err(
+            r#"must be "none", "auto", "required" or {"type": "function", "function": {"name": …}}"#
+                .to_owned(),
+        ),
+    }
+    .map_err(|problem| invalid("tool_choice", problem))
+}

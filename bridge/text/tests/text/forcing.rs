@@ -1,0 +1,56 @@
+//! Which constraint the engine gets. `oracles` checks what XGrammar makes of it.
+
+use inferry_generation::Constraint;
+use serde_json::json;
+
+use crate::families::*;
+use crate::*;
+
+pub fn constraint(name: &str, job: &Value) -> Option<Constraint> {
+    plan(&family(name), job).generation(0).sampling.constraint.clone()
+}
+
+pub fn tag(name: &str, job: &Value) -> String {
+    match constraint(name, job) {
+        Some(Constraint::StructuralTag(tag)) => tag,
+        other => panic!("{name}: {other:?}"),
+    }
+}
+
+#[test]
+fn a_forced_call_is_a_structural_tag_over_the_allowed_tools() {
+    assert_eq!(constraint("qwen3", &tool_chat(&json!({}))), None);
+    let required = tool_chat(&json!({"tool_choice": "required"}));
+    let named =
+        tool_chat(&json!({"tool_choice": {"type": "function", "function": {"name": "pwd"}}}));
+    for name in ["qwen3", "gptoss", "smollm2"] {
+        let (required, named) = (tag(name, &required), tag(name, &named));
+        assert!(required.contains("cat") && required.contains("pwd"), "{required}");
+        assert!(!named.contains("cat") && named.contains("pwd"), "{named}");
+    }
+    let call = "<tool_call>\n{\"name\": \"pwd\", \"arguments\": {}}\n</tool_call>";
+    assert_reads("smollm2", &required, &[(call, json!(["", "", [["pwd", {}]], "tool_calls"]))]);
+}
+
+#[test]
+fn a_json_answer_may_follow_reasoning_or_come_at_once() {
+    let job = chat(&json!({"json_schema": {"type": "object"}}));
+    assert!(tag("qwen3_5_think", &job).contains("</think>"));
+    assert_reads(
+        "qwen3_5_think",
+        &job,
+        &[
+            (r#"{"ok":1}"#, json!(["", r#"{"ok":1}"#, [], "stop"])),
+            (r#"hm</think>{"ok":"</think>"}"#, json!(["hm", r#"{"ok":"</think>"}"#, [], "stop"])),
+        ],
+    );
+}
+
+#[test]
+fn a_constraint_that_holds_from_the_first_token_gives_only_text() {
+    let off = json!({"json_schema": {"type": "object"}, "chat_template_kwargs": {"enable_thinking": false}});
+    assert!(matches!(constraint("qwen3", &chat(&off)), Some(Constraint::JsonSchema(_))));
+    let job = chat(&json!({"regex": ".*"}));
+    assert_eq!(constraint("qwen3_5_think", &job), Some(Constraint::Regex(".*".to_owned())));
+    assert_reads("qwen3_5_think", &job, &[("a</think>", json!(["", "a</think>", [], "stop"]))]);
+}

@@ -1,0 +1,155 @@
+//! Checks against transformers and XGrammar themselves. `ORACLE_PYTHON` is a Python with both.
+
+use std::io::Seek;
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+
+use crate::families::*;
+use crate::forcing::tag;
+use crate::wheel::TEMPLATES;
+use crate::*;
+
+fn ask(task: &str, cases: &[Value]) -> Vec<Value> {
+    let python = std::env::var("ORACLE_PYTHON").expect("ORACLE_PYTHON, which `./dev vllm` sets");
+    let mut input = tempfile::tempfile().unwrap();
+    std::io::Write::write_all(&mut input, json!(cases).to_string().as_bytes()).unwrap();
+    input.rewind().unwrap();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/text/oracle.py");
+    let mut command = Command::new(python);
+    let output =
+        command.args([script, task]).stdin(input).stderr(Stdio::inherit()).output().unwrap();
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// Chats that are already in the shape that templates expect, so both sides see the same.
+fn jobs() -> Vec<Value> {
+    let say = |role: &str, content: &str| json!({"role": role, "content": content});
+    let user = say("user", " When is <high> tide? 🌊\n");
+    let arguments = json!({"path": "a\"'\n<é>", "qty": 2, "all": true, "more": {"k": [1.0, 1e-7, null, "it's"]}});
+    let call = |id, name, arguments| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let calls = [call("call00001", "cat", arguments), call("call00002", "pwd", json!({}))];
+    let result = |id| json!({"role": "tool", "tool_call_id": id, "content": "06:10 \"é\""});
+    let thought = json!({"reasoning": "Hm.\n", "reasoning_content": "Hm.\n", "thinking": "Hm.\n"});
+    let one_call =
+        merged(json!({"role": "assistant", "content": "", "tool_calls": [calls[0]]}), &thought);
+    let two_calls = json!({"role": "assistant", "content": "Wait.", "tool_calls": calls});
+    let answer = merged(say("assistant", "At six."), &thought);
+    let mut rich = tool(
+        "plan",
+        &json!({
+            "unit": {"type": "string", "enum": ["c", "f"], "default": "c", "description": "It's <a> unit"},
+            "days": {"type": "array", "items": {"type": "integer", "minimum": 0.5}, "description": "Days"},
+            "at": {"type": "object", "properties": {"x": {"type": "number", "nullable": true}}, "required": ["x"]},
+        }),
+    );
+    rich["function"]["parameters"]["required"] = json!(["unit"]);
+    vec![
+        json!({"messages": [user]}),
+        json!({"messages": [say("system", " Be brief.\n"), user, answer, user]}),
+        json!({"messages": [user, say("assistant", "<think>\nHm.\n</think>\n\nSix."), user]}),
+        json!({"messages": [user], "chat_template_kwargs": {"enable_thinking": false}}),
+        json!({"messages": [user], "chat_template_kwargs": {"enable_thinking": true, "thinking": true}}),
+        json!({"messages": [user], "reasoning_effort": "high"}),
+        json!({"messages": [user, say("assistant", "Roses are ")], "continue_final_message": true}),
+        json!({"messages": [say("system", "Be brief."), user], "tools": [rich]}),
+        tool_chat(&json!({"messages": [user]})),
+        tool_chat(&json!({"messages": [user, one_call, result("call00001")]})),
+        tool_chat(
+            &json!({"messages": [user, two_calls, result("call00001"), result("call00002"), answer, user]}),
+        ),
+    ]
+}
+
+#[test]
+#[ignore = "needs transformers: ./dev vllm"]
+fn every_template_in_the_wheel_renders_as_in_transformers() {
+    let jobs = jobs();
+    let cases =
+        Vec::from_iter(TEMPLATES.values().map(|source| json!({"template": source, "jobs": jobs})));
+    let (mut differences, mut rendered) = (Vec::new(), 0);
+    for (name, prompts) in TEMPLATES.keys().zip(ask("render", &cases)) {
+        let model = family(name);
+        for (at, job) in jobs.iter().enumerate() {
+            let (ours, theirs) = (prompt(&model, job), prompts[at].as_str());
+            rendered += usize::from(theirs.is_some());
+            if ours.as_deref().ok() != theirs.filter(|prompt| !prompt.is_empty()) {
+                let (ours, theirs) =
+                    (ours.unwrap_or_else(|error| error.message), theirs.unwrap_or("refused"));
+                let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
+                let near = |text: &str| {
+                    String::from_iter(text.chars().skip(same.saturating_sub(20)).take(120))
+                };
+                differences.push(format!(
+                    "{name}, job {at}: {:?} is not {:?}",
+                    near(&ours),
+                    near(theirs)
+                ));
+            }
+        }
+    }
+    println!("{} templates, {rendered} prompts", TEMPLATES.len());
+    assert!(differences.is_empty() && rendered > 1000, "{}", differences.join("\n"));
+}
+
+#[test]
+#[ignore = "needs XGrammar: ./dev vllm"]
+fn xgrammar_takes_each_familys_own_calls_and_nothing_else() {
+    let mut rows = Vec::new();
+    let required = tool_chat(&json!({"tool_choice": "required"}));
+    let single = merged(required.clone(), &json!({"parallel_tool_calls": false}));
+    let named =
+        tool_chat(&json!({"tool_choice": {"type": "function", "function": {"name": "pwd"}}}));
+    let json_or_call = tool_chat(&json!({"response_format": {"type": "json_object"}}));
+    let (cat, pwd) = (("cat", json!({"path": "a \"é\"", "qty": 2})), ("pwd", json!({})));
+    // Those two differ from the usual form in their ids and their quotes.
+    for (name, ..) in
+        FAMILIES.into_iter().filter(|(name, ..)| !["mistral_ids", "mistral_list"].contains(name))
+    {
+        let calls =
+            |calls: &[(&str, Value)]| match (name, written(name, &tool_chat(&json!({})), calls)) {
+                ("gptoss", _) => format!(
+                    "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>{}<|call|>",
+                    calls[0].0,
+                    calls[0].1.to_string().replace("\":", "\": ").replace(",\"", ", \"")
+                ),
+                ("pythonic" | "lfm2_2_5_v4", output) => {
+                    output.replace('"', "\\\"").replace('\'', "\"")
+                }
+                (_, output) => output.trim_end().to_owned(),
+            };
+        let thought = match name {
+            "qwen3" | "glm4moe" | "lfm2_2_5_v4" => "<think>\nSo <b> é\n</think>\n\n",
+            "qwen3_5_think" | "nemotron_3_nano" | "glm4_7" | "deepseekv3"
+            | "deepseekv4_1_flash" => "Éh <b>\n</think>\n\n",
+            "mistral_large_4" => "[THINK]So [b][/THINK]",
+            "gptoss" => "<|channel|>analysis<|message|>So <b><|end|><|start|>assistant",
+            _ => "",
+        };
+        let header = if name == "gptoss" { "<|channel|>final<|message|>" } else { "" };
+        let [required, single, named, json_or_call] =
+            [&required, &single, &named, &json_or_call].map(|job| tag(name, job));
+        let mut add = |tag: &str, output: String, fits| {
+            rows.push((name, json!({"tag": tag, "output": output}), fits))
+        };
+        let one = calls(std::slice::from_ref(&cat));
+        add(&required, one.clone(), true);
+        add(&required, format!("{thought}{one}"), true);
+        add(&required, format!("{thought}{header}Hello"), false);
+        add(&required, calls(&[("cat", json!({"qty": "many"}))]), false);
+        add(&named, one.clone(), false);
+        add(&named, calls(std::slice::from_ref(&pwd)), true);
+        add(&json_or_call, one, true);
+        add(&json_or_call, format!("{thought}{header}{{\"ok\": 1}}"), true);
+        if is_parallel(name) {
+            add(&required, calls(&[cat.clone(), pwd.clone()]), true);
+            add(&single, calls(&[cat.clone(), pwd.clone()]), false);
+        }
+    }
+    let cases = Vec::from_iter(rows.iter().map(|(_, case, _)| case.clone()));
+    let wrong = rows.iter().zip(ask("accept", &cases)).filter(|((.., fits), found)| found != fits);
+    let wrong = Vec::from_iter(
+        wrong.map(|((name, case, fits), _)| format!("{name}, {fits}: {}", case["output"])),
+    );
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
