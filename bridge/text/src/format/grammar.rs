@@ -1,8 +1,13 @@
 //! Structural tags, in XGrammar's format, that leave reasoning free and constrain the answer.
 
+use std::collections::BTreeSet;
+
 use inferry_generation::Constraint;
 use serde_json::{Map, Value, json};
 
+use super::shapes::{
+    any_object, any_of, json_value, marker, optional, padding, regex, repeated, sequence, text,
+};
 use super::{Body, Ids, ToolFormat, harmony};
 use crate::split::{Opening, Syntax};
 use crate::validate::Tool;
@@ -139,7 +144,7 @@ fn keywords(schema: &Map<String, Value>) -> Result<Value, String> {
         definitions.map(|(key, value)| (key.clone(), value.clone())).collect();
     let definition_bytes = json!(definitions).to_string().len();
     let required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
-    let required: std::collections::BTreeSet<_> = required.filter_map(Value::as_str).collect();
+    let required: BTreeSet<_> = required.filter_map(Value::as_str).collect();
 
     let (mut parts, mut others, mut repeated_bytes) = (Vec::new(), Vec::new(), 0);
     for (key, property) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
@@ -171,56 +176,4 @@ fn keywords(schema: &Map<String, Value>) -> Result<Value, String> {
     } else {
         sequence([sequence(parts), more])
     })
-}
-
-fn any_object() -> Value {
-    json!({"type": "object", "additionalProperties": true})
-}
-
-fn text(value: &str) -> Value {
-    json!({"type": "const_string", "value": value})
-}
-
-/// A format's marker, with its unusual whitespace allowed.
-fn marker(spelling: &str) -> Value {
-    match spelling.split_once('\t') {
-        Some((head, tail)) => sequence([text(head), padding(), text(tail)]),
-        None => text(spelling),
-    }
-}
-
-fn regex(pattern: &str) -> Value {
-    json!({"type": "regex", "pattern": pattern})
-}
-
-fn padding() -> Value {
-    regex(r"[ \n]{0,2}")
-}
-
-fn json_value(schema: Value) -> Value {
-    json!({"type": "json_schema", "json_schema": schema})
-}
-
-fn optional(content: Value) -> Value {
-    json!({"type": "optional", "content": content})
-}
-
-fn repeated(content: Value) -> Value {
-    json!({"type": "star", "content": content})
-}
-
-fn sequence(elements: impl IntoIterator<Item = Value>) -> Value {
-    group("sequence", elements.into_iter().filter(|element| element["value"] != "").collect())
-}
-
-fn any_of(elements: impl IntoIterator<Item = Value>) -> Value {
-    group("or", elements.into_iter().collect())
-}
-
-fn group(kind: &str, mut elements: Vec<Value>) -> Value {
-    match elements.len() {
-        0 => text(""),
-        1 => elements.swap_remove(0),
-        _ => json!({"type": kind, "elements": elements}),
-    }
 }

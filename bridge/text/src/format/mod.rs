@@ -2,6 +2,7 @@
 
 mod grammar;
 mod reasoning;
+mod shapes;
 mod tools;
 
 use crate::model::LoadError;

@@ -1,10 +1,9 @@
 //! The scanner inside a call.
 
 use super::edges::Action;
-use super::json::Nesting;
 use super::object::{CallObject, Progress};
-use super::parts::Parts;
 use super::python::Python;
+use super::reader::Reader;
 use super::scanner::{Phase, Scanner};
 use super::tags::Tagged;
 use super::{MAX_HELD_BYTES, MAX_NAME_BYTES, is_name_character};
@@ -15,39 +14,6 @@ pub(super) struct Unproven {
     /// All of it, to give back if it is none.
     text: String,
     in_reasoning: bool,
-}
-
-/// Turns what a call's body holds into JSON arguments.
-pub(super) enum Reader<'a> {
-    Json(Nesting),
-    Object(CallObject),
-    Python(Python),
-    Tagged(Tagged<'a>),
-}
-
-impl Reader<'_> {
-    pub fn json() -> Self {
-        Self::Json(Nesting::default())
-    }
-
-    /// Whether the next character is within quotes, where no marker counts.
-    pub fn quotes(&self, next: char) -> bool {
-        match self {
-            Self::Json(nesting) => nesting.in_string(),
-            Self::Object(object) => object.in_string(),
-            Self::Python(python) => python.quotes(next),
-            Self::Tagged(_) => false,
-        }
-    }
-
-    fn close(self, parts: &mut Parts) {
-        match self {
-            Self::Json(_) => {}
-            Self::Object(object) => object.close(parts),
-            Self::Python(mut python) => parts.arguments(&python.finish()),
-            Self::Tagged(tagged) => tagged.close(parts),
-        }
-    }
 }
 
 impl Scanner<'_> {
@@ -248,14 +214,9 @@ impl Scanner<'_> {
 
     pub(super) fn end_call(&mut self, is_cut: bool) {
         match self.reader.take() {
-            Some(Reader::Tagged(tagged)) if is_cut => tagged.cut(&mut self.parts),
-            Some(reader) if !is_cut => {
-                reader.close(&mut self.parts);
-                if !self.parts.has_arguments {
-                    self.parts.arguments("{}");
-                }
-            }
-            _ => {}
+            Some(reader) if is_cut => reader.cut(&mut self.parts),
+            Some(reader) => reader.close(&mut self.parts),
+            None => {}
         }
     }
 

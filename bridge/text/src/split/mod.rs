@@ -8,6 +8,7 @@ mod marker;
 mod object;
 mod parts;
 mod python;
+mod reader;
 mod scanner;
 mod tags;
 mod types;

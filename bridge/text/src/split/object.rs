@@ -85,6 +85,13 @@ impl CallObject {
         }
     }
 
+    /// Sends what is held of the arguments, as it is.
+    pub fn cut(self, parts: &mut Parts) {
+        if self.holds_arguments() {
+            parts.arguments(&self.value);
+        }
+    }
+
     fn read_value(&mut self, character: char, parts: &mut Parts) -> Progress {
         self.value.push(character);
         let is_full = self.value.len() + self.loose.len() > MAX_HELD_BYTES;

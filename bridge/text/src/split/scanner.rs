@@ -1,9 +1,9 @@
 //! The scanner's loop, and all that is not inside a call.
 
-use super::calls::{Reader, Unproven};
+use super::calls::Unproven;
 use super::edges::{Action, Edges, Found};
-use super::header::{self, Destination};
 use super::parts::{Part, Parts};
+use super::reader::Reader;
 use super::{MAX_PADDING_BYTES, Opening, Syntax};
 use crate::format::ToolFormat;
 
@@ -219,14 +219,7 @@ impl<'a> Scanner<'a> {
                 }
                 return false;
             }
-            Phase::Header => {
-                self.word.push(character);
-                if !header::may_be_one(&self.word) {
-                    self.word.pop();
-                    self.return_header();
-                    return false;
-                }
-            }
+            Phase::Header => return self.read_header(character),
             _ => return self.read_in_call(character),
         }
         true
@@ -248,34 +241,5 @@ impl<'a> Scanner<'a> {
         let is_reasoning = self.is_reasoning();
         self.parts.prose(&self.padding, is_reasoning);
         self.padding.clear();
-    }
-
-    fn close_header(&mut self) {
-        let header = std::mem::take(&mut self.word);
-        match Destination::of(&header) {
-            Destination::Tool(name) if self.syntax.recipients => {
-                self.parts.call(name);
-                self.reader = Some(Reader::json());
-                self.cross(Phase::Message);
-            }
-            Destination::Reasoning => self.cross(Phase::Reasoning),
-            _ => self.cross(Phase::Text),
-        }
-    }
-
-    /// A header with no body. A recipient whose name is whole still makes a call.
-    fn abandon_header(&mut self) {
-        if !header::has_marker(&self.word) {
-            self.return_header();
-        } else if let Destination::Tool(name) = Destination::of(&self.word)
-            && !self.word.ends_with(name)
-        {
-            self.close_header();
-        }
-    }
-
-    fn return_header(&mut self) {
-        self.enter(Phase::Text);
-        std::mem::take(&mut self.word).chars().for_each(|character| self.prose(character));
     }
 }

@@ -5,8 +5,13 @@ use std::collections::BTreeMap;
 use super::MAX_HELD_BYTES;
 use super::json::escaped;
 use super::parts::Parts;
+use super::python::Python;
 use super::types::Types;
 use crate::format::Tags;
+
+/// A list or object this long goes out as it is read. A shorter one waits, so that it can still
+/// become a string if it turns out malformed.
+const MAX_CHECKED_BYTES: usize = 4096;
 
 pub(super) struct Tagged<'a> {
     tags: &'static Tags,
@@ -23,11 +28,10 @@ struct Value {
     owes_newline: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
     Undecided,
     String,
-    Json,
+    Literal(Python),
 }
 
 impl<'a> Tagged<'a> {
@@ -59,12 +63,15 @@ impl<'a> Tagged<'a> {
         if !may_be_framing {
             value.held.push(character);
         }
-        if value.form == Form::Undecided {
+        if matches!(value.form, Form::Undecided) {
             if value.types.can_only_be_string(&value.held) {
                 value.decide(Form::String, parts);
-            } else if value.held.len() > MAX_HELD_BYTES {
-                let is_json = value.held.trim_start().starts_with(['{', '[']);
-                value.decide(if is_json { Form::Json } else { Form::String }, parts);
+            } else if value.held.len() > value.most_to_hold() {
+                let is_literal = value.held.trim_start().starts_with(['{', '[']);
+                value.decide(
+                    if is_literal { Form::Literal(Python::default()) } else { Form::String },
+                    parts,
+                );
             }
         }
         value.release(parts);
@@ -72,15 +79,16 @@ impl<'a> Tagged<'a> {
 
     pub fn end_value(&mut self, parts: &mut Parts) {
         let Some(mut value) = self.value.take() else { return };
-        if value.form == Form::Undecided {
+        if matches!(value.form, Form::Undecided) {
             match value.types.as_json(&value.held) {
                 Some(json) => return parts.arguments(&json),
                 None => value.decide(Form::String, parts),
             }
         }
         value.release(parts);
-        if value.form == Form::String {
-            parts.arguments("\"");
+        match value.form {
+            Form::Literal(mut python) => parts.arguments(&python.finish()),
+            _ => parts.arguments("\""),
         }
     }
 
@@ -100,18 +108,25 @@ impl<'a> Tagged<'a> {
 }
 
 impl Value {
+    fn most_to_hold(&self) -> usize {
+        if self.types.allows("string") { MAX_HELD_BYTES } else { MAX_CHECKED_BYTES }
+    }
+
     fn decide(&mut self, form: Form, parts: &mut Parts) {
-        self.form = form;
-        if form == Form::String {
+        if matches!(form, Form::String) {
             parts.arguments("\"");
         }
+        self.form = form;
     }
 
     fn release(&mut self, parts: &mut Parts) {
-        match self.form {
+        match &mut self.form {
             Form::Undecided => return,
             Form::String => parts.arguments(&escaped(&self.held)),
-            Form::Json => parts.arguments(&self.held),
+            Form::Literal(python) => {
+                self.held.chars().for_each(|character| _ = python.push(character));
+                parts.arguments(python.json.drain(..).as_str());
+            }
         }
         self.held.clear();
     }

@@ -3,7 +3,7 @@ use serde_json::{Map, Value};
 use super::python::Python;
 
 /// The most schemas to look at for one argument. References can form a cycle.
-const MAX_SCHEMAS: usize = 256;
+const MAX_SCHEMAS: usize = 64;
 /// No padded `false` or `null` is longer.
 const MAX_KEYWORD_BYTES: usize = 16;
 
@@ -27,7 +27,7 @@ impl Types {
                 Some(Value::Array(items)) => items.as_slice(),
                 other => other.map(std::slice::from_ref).unwrap_or_default(),
             };
-            let names = list("type").iter().filter_map(Value::as_str);
+            let names = list("type").iter().take(MAX_SCHEMAS).filter_map(Value::as_str);
             let values = list("enum").iter().take(MAX_SCHEMAS).chain(schema.get("const"));
             let nullable = (schema["nullable"] == true).then_some("null");
             let is_object = schema["type"].is_null() && schema["properties"].is_object();
@@ -38,6 +38,10 @@ impl Types {
             unread.extend(schema["$ref"].as_str().and_then(|path| Self::resolve(path, root)));
         }
         if bits == 0 { Self::ANY } else { Self(bits) }
+    }
+
+    pub(super) fn allows(self, name: &str) -> bool {
+        self.0 & bit(name) != 0
     }
 
     pub fn are_containers(self) -> bool {
@@ -70,9 +74,8 @@ impl Types {
             is_python.then(|| parse(Python::literal(text)))?
         })?;
         let name = type_name(&value);
-        let allows = |name| self.0 & bit(name) != 0;
-        let fits = allows(name) || (name == "integer" && allows("number"));
-        (!allows("string") || (fits && !value.is_string())).then_some(json)
+        let fits = self.allows(name) || (name == "integer" && self.allows("number"));
+        (!self.allows("string") || (fits && !value.is_string())).then_some(json)
     }
 }
 

@@ -1,9 +1,12 @@
 //! Chats to prompts, through the model's own Jinja template.
 
+mod bounds;
+mod continued;
 mod habits;
 mod history;
 mod messages;
 mod python;
+mod repr;
 mod tojson;
 
 use std::collections::{BTreeMap, HashSet};
@@ -16,20 +19,14 @@ use serde_json::json;
 use crate::format::{Ids, ToolFormat};
 use crate::model::LoadError;
 use crate::validate::{Warnings, invalid};
+use bounds::{BoundedPrompt, FUEL, MAX_PROMPT_BYTES, SAMPLE_FUEL};
+use continued::{cut_at_end_of_message, mark_end_of_message};
 use habits::Habits;
 
 const NAME: &str = "chat_template";
 /// Variables that the job's own fields decide, so `chat_template_kwargs` may not.
 const RESERVED: [&str; 4] =
     ["messages", "tools", "add_generation_prompt", "continue_final_message"];
-/// Marks where a continued message ends, to find that place in the rendered prompt.
-const END_OF_MESSAGE: &str = "\u{e000}inferry-end-of-message\u{e000}";
-
-/// The instructions that one render may run: a few seconds' worth.
-const FUEL: u64 = 50_000_000;
-/// The same for each of the small samples that are rendered at start.
-const SAMPLE_FUEL: u64 = 100_000;
-const MAX_PROMPT_BYTES: usize = 64 << 20;
 
 type Context<'a> = BTreeMap<&'a str, Value>;
 type SpecialTokens = BTreeMap<&'static str, String>;
@@ -179,21 +176,6 @@ impl ChatTemplate {
     }
 }
 
-struct BoundedPrompt(Vec<u8>);
-
-impl std::io::Write for BoundedPrompt {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_PROMPT_BYTES {
-            return Err(std::io::ErrorKind::OutOfMemory.into());
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
 fn tools_of(job: &Job) -> Option<&[serde_json::Value]> {
     job.tools.as_deref().filter(|tools| !tools.is_empty())
 }
@@ -210,22 +192,4 @@ fn with_optional_fields(tools: &[serde_json::Value]) -> Option<Vec<serde_json::V
         }
     }
     (filled != tools).then_some(filled)
-}
-
-fn mark_end_of_message(content: &mut serde_json::Value) {
-    match content {
-        serde_json::Value::String(text) => text.extend([END_OF_MESSAGE, " "]),
-        serde_json::Value::Array(parts) => {
-            parts.last_mut().and_then(|part| part.get_mut("text")).map(mark_end_of_message);
-        }
-        _ => {}
-    }
-}
-
-fn cut_at_end_of_message(prompt: &str) -> Result<String, JobError> {
-    let (before, after) = prompt.rsplit_once(END_OF_MESSAGE).ok_or_else(|| {
-        invalid("continue_final_message", "the model's chat template leaves the last message out")
-    })?;
-    // A template that trimmed the space after the mark would have trimmed the message's too.
-    Ok(if after.starts_with(' ') { before } else { before.trim_end() }.to_owned())
 }

@@ -4,12 +4,10 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
-use regex::{Captures, Regex};
+use regex::Regex;
 
-use super::MAX_PROMPT_BYTES;
-
-/// The most items in a list that a template builds up.
-const MAX_ITEMS: usize = 1 << 20;
+use super::bounds::{bounded, with_bounds};
+use super::repr;
 
 pub(super) fn environment(name: &'static str, source: &str) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
@@ -17,6 +15,8 @@ pub(super) fn environment(name: &'static str, source: &str) -> Result<Environmen
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", super::tojson::tojson);
+    environment.set_formatter(|out, _, value| repr::write_str(value, out));
+    environment.add_filter("string", repr::to_str);
     environment.add_filter("bounded", bounded);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(fault(message)));
     environment.add_function("strftime_now", |format: &str| {
@@ -39,32 +39,6 @@ pub(super) fn fault(problem: impl ToString) -> Error {
 fn as_plain_jinja(source: &str) -> Result<String, Error> {
     let tag = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").map_err(fault)?;
     Ok(tag.replace_all(&source.replace("\r\n", "\n"), "${1}with${2}").into_owned())
-}
-
-/// Fuel counts steps, and a loop that doubles a value needs few. It must keep the value in a
-/// namespace, so each assignment to one is checked.
-fn with_bounds(source: &str) -> Result<String, Error> {
-    const CODE: &str = r#"(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^'"])*?"#;
-    let raw = r"\{%[-+]?\s*raw\b.*?endraw";
-    let set = format!(r"(\{{%[-+]?\s*set\s+\w+\.\w+\s*=)({CODE})([-+]?%\}})");
-    let tag = format!(r"(?s)\{{#.*?#\}}|{raw}|{set}|\{{%{CODE}%\}}|\{{\{{{CODE}\}}\}}");
-    let rewrite = |found: &Captures| match found.get(1) {
-        Some(_) => format!("{}({}) | bounded {}", &found[1], &found[2], &found[3]),
-        None => found[0].to_owned(),
-    };
-    Ok(Regex::new(&tag).map_err(fault)?.replace_all(source, rewrite).into_owned())
-}
-
-fn bounded(value: Value) -> Result<Value, Error> {
-    let is_too_large = match value.as_str() {
-        Some(text) => text.len() > MAX_PROMPT_BYTES,
-        None => value.len().is_some_and(|length| length > MAX_ITEMS),
-    };
-    if is_too_large {
-        Err(fault("it ran out of fuel, on a value that keeps growing"))
-    } else {
-        Ok(value)
-    }
 }
 
 fn call_method(

@@ -6,9 +6,8 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
 use super::python::fault;
+use super::repr::{self, MAX_DEPTH};
 
-/// Deeper than any job can nest. Only a value that holds itself gets here.
-const MAX_DEPTH: usize = 300;
 const MAX_INDENT: usize = 64;
 
 pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
@@ -49,7 +48,10 @@ impl Writer<'_> {
             ValueKind::None => self.json.push_str("null"),
             ValueKind::Bool => write!(self.json, "{}", value.is_true())?,
             ValueKind::Number if value.is_integer() => write!(self.json, "{value}")?,
-            ValueKind::Number => self.float(f64::try_from(value.clone())?)?,
+            ValueKind::Number => {
+                let number = repr::float(value.clone().try_into()?);
+                self.json.push_str(&number.replace("inf", "Infinity"));
+            }
             ValueKind::String => self.string(value.as_str().unwrap_or_default())?,
             ValueKind::Map => self.container(value, ['{', '}'], depth)?,
             ValueKind::Seq | ValueKind::Iterable => self.container(value, ['[', ']'], depth)?,
@@ -89,18 +91,6 @@ impl Writer<'_> {
         if let Some(width) = self.indent {
             self.json.push('\n');
             self.json.extend(std::iter::repeat_n(' ', width * depth));
-        }
-    }
-
-    /// Rust switches to an exponent where Python does, but gives it no sign and no second digit.
-    fn float(&mut self, number: f64) -> std::fmt::Result {
-        let text = format!("{number:?}");
-        match text
-            .split_once('e')
-            .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
-        {
-            Some((digits, power)) => write!(self.json, "{digits}e{power:+03}"),
-            None => self.json.write_str(&text.replace("inf", "Infinity")),
         }
     }
 

@@ -102,7 +102,7 @@ fn xgrammar_takes_each_familys_own_calls_and_nothing_else() {
         tool_chat(&json!({"tool_choice": {"type": "function", "function": {"name": "pwd"}}}));
     let json_or_call = tool_chat(&json!({"response_format": {"type": "json_object"}}));
     let (cat, pwd) = (("cat", json!({"path": "a \"é\"", "qty": 2})), ("pwd", json!({})));
-    // Those two differ from the usual form in their ids and their quotes.
+    // Those two write ids of their own, which a forced call has none of.
     for (name, ..) in
         FAMILIES.into_iter().filter(|(name, ..)| !["mistral_ids", "mistral_list"].contains(name))
     {

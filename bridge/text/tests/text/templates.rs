@@ -73,6 +73,10 @@ fn templates_run_as_they_do_in_python() {
             "{% set n = namespace(s='') %}{% set n.s = '%}' ~ 1 -%} {{ n.s }}{{ '{% set n.s = 1 %}' }}",
             "%}1{% set n.s = 1 %}",
         ),
+        (
+            "{{ v }} {{ v.b[2] | string }} {{ ['\u{a0}\\n', \"'\"] }}",
+            r#"{'z': 'a<ß🦀', 'b': [1.0, None, 1e-07, 1e+16, True, {}]} 1e-07 ['\xa0\n', "'"]"#,
+        ),
         ("{{ strftime_now('%Y') | length }}", "4"),
     ] {
         assert_eq!(render(template, &kwargs).unwrap(), prompt, "{template}");
