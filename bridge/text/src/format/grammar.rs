@@ -70,14 +70,11 @@ impl Grammar<'_> {
         tools: &[&Tool],
         parallel: bool,
     ) -> Result<Value, String> {
+        if format.name == harmony::NAME {
+            return Ok(self.message_to(tools, format));
+        }
         let bodies: Result<Vec<_>, _> = tools.iter().map(|tool| body(format, tool)).collect();
         let (open, bodies) = (text(format.call[0]), any_of(bodies?));
-        if format.name == harmony::NAME {
-            let resumed = [harmony::END, harmony::NEXT_MESSAGE].concat();
-            let lead = if self.0.opening == Opening::MidAnswer { &resumed } else { "" };
-            // An engine that knows the closing token as a stop takes it only after the grammar's end.
-            return Ok(sequence([text(lead), open, bodies, optional(text(format.call[1]))]));
-        }
         let close = match format.body {
             // XGrammar's tags may or may not end in a newline of their own.
             Body::Tags(_) => sequence([padding(), text(format.call[1].trim_start())]),
@@ -90,8 +87,24 @@ impl Grammar<'_> {
                 if format.separator.trim().is_empty() { padding() } else { text(format.separator) };
             parts.push(repeated(sequence([separator, call])));
         }
-        parts.push(marker(format.section[1]));
+        // Without the padding, a newline after the last call would force one more.
+        parts.extend([marker(format.section[1]), padding()]);
         Ok(sequence(parts))
+    }
+
+    /// A Harmony call, whose recipient may come before or after its channel.
+    fn message_to(&self, tools: &[&Tool], format: &ToolFormat) -> Value {
+        let message = |tool: &&Tool| {
+            let to = format!(" to={}{}", Ids::NAMESPACE, tool.name);
+            let headers = [format!("{}{to}", harmony::COMMENTARY), to + harmony::COMMENTARY];
+            let kind = any_of([" <|constrain|>json", " json"].map(text));
+            let header = any_of(headers.iter().map(|header| text(header)));
+            sequence([header, kind, text(harmony::MESSAGE), json_value(schema_of(tool).into())])
+        };
+        let resumed = [harmony::END, harmony::NEXT_MESSAGE].concat();
+        let lead = if self.0.opening == Opening::MidAnswer { &resumed } else { "" };
+        // An engine that knows the closing token as a stop takes it only after the grammar's end.
+        sequence([text(lead), any_of(tools.iter().map(message)), optional(text(format.call[1]))])
     }
 
     /// Anything that the scanner reads as reasoning to its end.
@@ -111,9 +124,14 @@ impl Grammar<'_> {
     }
 }
 
-fn body(format: &ToolFormat, tool: &Tool) -> Result<Value, String> {
-    let (name, mut schema) = (tool.name, tool.parameters.cloned().unwrap_or_default());
+fn schema_of(tool: &Tool) -> Map<String, Value> {
+    let mut schema = tool.parameters.cloned().unwrap_or_default();
     schema.insert("type".to_owned(), "object".into());
+    schema
+}
+
+fn body(format: &ToolFormat, tool: &Tool) -> Result<Value, String> {
+    let (name, schema) = (tool.name, schema_of(tool));
     Ok(match &format.body {
         Body::Object { key } => {
             let head = format!(r#"{{"name": "{name}", "{key}": "#);
@@ -159,7 +177,7 @@ fn keywords(schema: &Map<String, Value>) -> Result<Value, String> {
             }
             property.extend(definitions.clone());
         }
-        let argument = sequence([text(&format!("{key}=")), json_value(property)]);
+        let argument = sequence([text(&format!("{key}=")), python_value(property)]);
         if required.contains(key.as_str()) {
             parts.extend([text(if parts.is_empty() { "" } else { ", " }), argument]);
         } else {
@@ -176,4 +194,17 @@ fn keywords(schema: &Map<String, Value>) -> Result<Value, String> {
     } else {
         sequence([sequence(parts), more])
     })
+}
+
+/// JSON, which the scanner reads as it does Python. A plain string or bool may be Python's own.
+fn python_value(schema: Value) -> Value {
+    let is_note =
+        |key: &String| matches!(key.as_str(), "type" | "description" | "title" | "default");
+    let is_plain = schema.as_object().is_some_and(|keywords| keywords.keys().all(is_note));
+    let native = match schema["type"].as_str().filter(|_| is_plain) {
+        Some("string") => Some(regex(r"'([^'\\\n]|\\['\\nrt])*'")),
+        Some("boolean") => Some(regex("True|False")),
+        _ => None,
+    };
+    any_of(native.into_iter().chain([json_value(schema)]))
 }

@@ -40,5 +40,6 @@ pub(crate) mod harmony {
     pub const TURN_ENDS: [&str; 2] = ["<|call|>", "<|return|>"];
 
     pub const NEXT_MESSAGE: &str = "<|start|>assistant";
+    pub const COMMENTARY: &str = "<|channel|>commentary";
     pub const FINAL: &str = "<|channel|>final<|message|>";
 }

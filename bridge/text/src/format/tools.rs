@@ -135,8 +135,9 @@ pub(super) static FORMATS: &[ToolFormat] = &[
     ToolFormat {
         name: harmony::NAME,
         signs: harmony::SIGNS,
-        call: ["<|channel|>commentary to=functions.", "<|call|>"],
-        body: Body::Json { name_end: " <|constrain|>json<|message|>" },
+        // A message's header opens the call, and holds its name.
+        call: ["", "<|call|>"],
+        body: Body::Json { name_end: harmony::MESSAGE },
         ..PLAIN
     },
     QWEN_XML,

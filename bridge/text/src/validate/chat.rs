@@ -71,8 +71,10 @@ pub(super) fn chat(
         let is_allowed =
             |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if name != tool.name);
         let allowed: Vec<_> = tools.iter().filter(is_allowed).collect();
-        let parallel =
-            job.parallel_tool_calls != Some(false) && !matches!(choice, ToolChoice::Named(_));
+        // A model that does not know the format would not know when to stop.
+        let parallel = job.parallel_tool_calls != Some(false)
+            && !matches!(choice, ToolChoice::Named(_))
+            && model.parsers.tools.is_some();
         let answer = own.map(|(_, own)| grammar.answer(own));
         let calls = format.map(|format| grammar.calls(format, &allowed, parallel));
         let endings: Result<_, _> = answer.into_iter().chain(calls).collect();

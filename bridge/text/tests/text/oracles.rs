@@ -106,18 +106,9 @@ fn xgrammar_takes_each_familys_own_calls_and_nothing_else() {
     for (name, ..) in
         FAMILIES.into_iter().filter(|(name, ..)| !["mistral_ids", "mistral_list"].contains(name))
     {
-        let calls =
-            |calls: &[(&str, Value)]| match (name, written(name, &tool_chat(&json!({})), calls)) {
-                ("gptoss", _) => format!(
-                    "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>{}<|call|>",
-                    calls[0].0,
-                    calls[0].1.to_string().replace("\":", "\": ").replace(",\"", ", \"")
-                ),
-                ("pythonic" | "lfm2_2_5_v4", output) => {
-                    output.replace('"', "\\\"").replace('\'', "\"")
-                }
-                (_, output) => output.trim_end().to_owned(),
-            };
+        let calls = |calls: &[(&str, Value)]| {
+            written(name, &tool_chat(&json!({})), calls).trim_end().to_owned()
+        };
         let thought = match name {
             "qwen3" | "glm4moe" | "lfm2_2_5_v4" => "<think>\nSo <b> é\n</think>\n\n",
             "qwen3_5_think" | "nemotron_3_nano" | "glm4_7" | "deepseekv3"
@@ -141,10 +132,23 @@ fn xgrammar_takes_each_familys_own_calls_and_nothing_else() {
         add(&named, calls(std::slice::from_ref(&pwd)), true);
         add(&json_or_call, one, true);
         add(&json_or_call, format!("{thought}{header}{{\"ok\": 1}}"), true);
+        if name == "gptoss" {
+            let usual =
+                "<|channel|>commentary to=functions.pwd <|constrain|>json<|message|>{}<|call|>";
+            add(&required, usual.to_owned(), true);
+            for constraint in [json!({"regex": "a+"}), json!({"ebnf": r#"root ::= "aa""#})] {
+                add(&tag(name, &chat(&constraint)), format!("{thought}{header}aa"), true);
+            }
+        }
         if is_parallel(name) {
+            add(&required, calls(std::slice::from_ref(&pwd)) + "\n", true);
             add(&required, calls(&[cat.clone(), pwd.clone()]), true);
             add(&single, calls(&[cat.clone(), pwd.clone()]), false);
         }
+    }
+    let call = written("qwen2_5", &tool_chat(&json!({})), &[pwd]);
+    for (output, fits) in [(call.clone(), true), (call.repeat(2), false)] {
+        rows.push(("smollm2", json!({"tag": tag("smollm2", &required), "output": output}), fits));
     }
     let cases = Vec::from_iter(rows.iter().map(|(_, case, _)| case.clone()));
     let wrong = rows.iter().zip(ask("accept", &cases)).filter(|((.., fits), found)| found != fits);
