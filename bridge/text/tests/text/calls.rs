@@ -111,6 +111,14 @@ fn values_between_tags_take_their_type_from_the_schema() {
 }
 
 #[test]
+fn several_values_between_tags_join_into_one_object() {
+    let output = "<tool_call>\n<function=cat>\n<parameter=zip>\n00420\n</parameter>\n\
+        <parameter=qty>\n3\n</parameter>\n</function>\n</tool_call>\nDone";
+    let expected = json!(["", "Done", [["cat", {"zip": "00420", "qty": 3}]], "tool_calls"]);
+    assert_reads("qwen3_coder", &tool_chat(&json!({})), &[(output, expected)]);
+}
+
+#[test]
 fn other_dialects_of_a_format_are_read_too() {
     let path = |path| called("cat", json!({"path": path}));
     assert_reads(

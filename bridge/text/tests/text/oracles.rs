@@ -73,7 +73,7 @@ fn every_template_in_the_wheel_renders_as_in_transformers() {
         for (at, job) in jobs.iter().enumerate() {
             let (ours, theirs) = (prompt(&model, job), prompts[at].as_str());
             rendered += usize::from(theirs.is_some());
-            if ours.as_deref().ok() != theirs.filter(|prompt| !prompt.is_empty()) {
+            if ours.as_deref().ok() != theirs {
                 let (ours, theirs) =
                     (ours.unwrap_or_else(|error| error.message), theirs.unwrap_or("refused"));
                 let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
