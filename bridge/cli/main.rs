@@ -5,6 +5,7 @@ mod bus;
 #[cfg(feature = "demo")]
 mod demo;
 mod engines;
+mod parsers;
 mod signals;
 mod terminal;
 mod worker;

@@ -84,7 +84,7 @@ pub struct Job {
     pub frequency_penalty: Option<f64>,
     /// -2 to 2.
     pub presence_penalty: Option<f64>,
-    /// Above 0; 1 turns it off.
+    /// 0.01 to 100; 1 turns it off.
     pub repetition_penalty: Option<f64>,
     /// From token id, in decimal, to a bias of -100 to 100.
     pub logit_bias: Option<BTreeMap<String, f64>>,

@@ -46,10 +46,16 @@ fn list(value: &Value) -> &[Value] {
 #[ignore = "needs a real engine: ./dev real"]
 async fn answers_equal_those_of_vllms_http_server() {
     let fleet = Fleet::start().await;
-    // SGLang's sampler and grammars are its own, and its logprobs come after the bias.
-    let of_vllm = ["chat_n3_seed", "chat_choice_neg_inf", "chat_utf8_split", "cmpl_beyond_context"];
-    let plain = PLAIN.into_iter().filter(|name| fleet.is_vllm() || !name.contains("logit_bias"));
-    for name in plain.chain(of_vllm.into_iter().filter(|_| fleet.is_vllm())) {
+    // SGLang's logprobs come after the bias, and its sampler and context are its own.
+    let mut names = Vec::from_iter(
+        PLAIN.into_iter().filter(|name| fleet.is_vllm() || !name.contains("logit_bias")),
+    );
+    if fleet.is_vllm() {
+        names.extend(["chat_n3_seed", "chat_choice_neg_inf", "cmpl_beyond_context"]);
+    }
+    // The other frontend's grammar engine spells this answer in other tokens.
+    names.extend((fleet.engine == "vllm-smg").then_some("chat_utf8_split"));
+    for name in names {
         assert_same_answer(&fleet.bus.nats, name).await;
     }
     let (ours, theirs) = rerun(&fleet.bus.nats, "cmpl_top_p_0").await;

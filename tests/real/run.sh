@@ -14,6 +14,10 @@ esac
 family=${REAL_ENGINE%-*}
 export ENGINE_DIR=$ENGINES_DIR/$family
 
+suites=(--test real)
+# vLLM's Python has transformers and XGrammar, which the text core is compared with.
+[ "$REAL_ENGINE" != vllm-smg ] || suites+=(--test chat --test text)
+
 if [ -z "${IS_ISOLATED:-}" ]; then
   if [ ! -e "$ENGINE_DIR/installed" ]; then
     command -v micromamba >/dev/null || {
@@ -32,7 +36,7 @@ hub.snapshot_download(sys.argv[1], local_dir="model", allow_patterns=["*.json", 
       touch installed
     )
   fi
-  cargo test --locked --workspace --test real --no-run
+  cargo test --locked --workspace "${suites[@]}" --no-run
   # Mooncake listens on every address, so the split runs where there is only loopback. Needs root.
   [ "$REAL_ENGINE" != sglang-split ] || IS_ISOLATED=1 exec unshare --net "$0" "$REAL_ENGINE" "$@"
 else
@@ -74,4 +78,5 @@ case $REAL_ENGINE in
     REAL_FLAGS+=" --prefill http://127.0.0.1:51021"
     ;;
 esac
-REAL_FLAGS=$REAL_FLAGS cargo test --locked --offline --workspace --test real -- --ignored --test-threads 1 "$@"
+export REAL_FLAGS VLLM_URL=http://127.0.0.1:51011 ORACLE_PYTHON=$ENGINE_DIR/env/bin/python
+cargo test --locked --offline --workspace --no-fail-fast "${suites[@]}" -- --ignored --test-threads 1 "$@"

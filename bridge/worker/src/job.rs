@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::Message;
-use inferry_schemas::{Event, Job, JobError, JobKind, Start, Usage};
+use inferry_schemas::{ErrorKind, Event, Job, JobError, JobKind, Start, Usage};
 use inferry_text::{invalid, whole_in};
 use tracing::{Instrument, Span};
 
@@ -51,14 +51,18 @@ async fn run(
     let (admission, body) = (&shared.admission, message.payload);
     let mut ticket = admission.enter(body.len())?;
     let lane = watch.through_cancel(admission.lane(body.len())).await?;
-    let job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
+    let mut job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
     let id = id(&job, kind)?;
+    job.job_id = Some(id.clone());
     Span::current().record("id", id.as_str());
     watch.set_timeout(timeout(&job, watch.reply().streams())?);
 
     let model = Arc::clone(&shared.model);
     let plan = watch.through_cancel(lane.run(move || model.plan(kind, &job))).await?;
     drop(lane);
+    if !shared.engine.is_available() {
+        return Err(JobError::new(ErrorKind::EngineLost, "the worker has no healthy engine"));
+    }
     let slot = watch.unless_cancelled(admission.slot()).await?;
     ticket.leave_queue();
 

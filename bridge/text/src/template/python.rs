@@ -6,16 +6,18 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 use regex::Regex;
 
-/// The instructions that one render may run: a few seconds' worth.
-const FUEL: u64 = 50_000_000;
+use super::bounds::{bounded, with_bounds};
+use super::repr;
 
 pub(super) fn environment(name: &'static str, source: &str) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", super::tojson::tojson);
+    environment.set_formatter(|out, _, value| repr::write_str(value, out));
+    environment.add_filter("string", repr::to_str);
+    environment.add_filter("bounded", bounded);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(fault(message)));
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(fault)
@@ -25,7 +27,7 @@ pub(super) fn environment(name: &'static str, source: &str) -> Result<Environmen
         use ValueKind::{Map, Seq, String, Undefined};
         matches!(value.kind(), Map | Seq | String | Undefined)
     });
-    environment.add_template_owned(name, as_plain_jinja(source)?)?;
+    environment.add_template_owned(name, with_bounds(&as_plain_jinja(source)?)?)?;
     Ok(environment)
 }
 

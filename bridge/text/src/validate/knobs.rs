@@ -79,8 +79,13 @@ impl KnobsAsked {
                 .unwrap_or(defaults.frequency_penalty),
             presence_penalty: within("presence_penalty", self.presence_penalty, -2.0..=2.0)?
                 .unwrap_or(defaults.presence_penalty),
-            repetition_penalty: positive("repetition_penalty", self.repetition_penalty, 100.0)?
-                .unwrap_or(defaults.repetition_penalty),
+            // Engines divide logits by it. A tiny one overflows them, and their sampler then raises.
+            repetition_penalty: within(
+                "repetition_penalty",
+                self.repetition_penalty,
+                0.01..=100.0,
+            )?
+            .unwrap_or(defaults.repetition_penalty),
         })
     }
 }

@@ -91,12 +91,17 @@ fn check_constraint(
 
 fn logit_bias(model: &Model, job: &Job) -> Result<Vec<(u32, f32)>, JobError> {
     let Some(biases) = &job.logit_bias else { return Ok(Vec::new()) };
-    let Capabilities { ref engine, max_logit_bias, .. } = model.engine.capabilities;
+    let Capabilities { ref engine, max_logit_bias, biasable_ids, .. } = model.engine.capabilities;
     let check = |(key, &bias): (&String, &f64)| {
         // Only one spelling of each id, or "7" and "07" would overwrite each other.
         let id = (key.parse::<u32>().ok().filter(|id| id.to_string() == *key))
             .ok_or_else(|| format!("each key must be a token id in decimal, not {key:?}"))?;
         model.vocabulary.check_given(&[id])?;
+        if id >= biasable_ids {
+            return Err(format!(
+                "{engine} takes a bias only for ids below {biasable_ids}, not {id}"
+            ));
+        }
         if !(-100.0..=100.0).contains(&bias) {
             return Err(format!("each bias must be from -100 to 100, not {bias:?}"));
         }
