@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# run.sh ENGINE [TEST FILTER]: installs a real engine under $ENGINES_DIR, starts it on the CPU, and
+# run.sh ENGINE [TEST FILTER]: installs a real engine under $INSTALL_ROOT, starts it on the CPU, and
 # runs the suite against it.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -12,7 +12,7 @@ case $REAL_ENGINE in
     ;;
 esac
 family=${REAL_ENGINE%-*}
-export ENGINE_DIR=$ENGINES_DIR/$family
+export ENGINE_DIR=$INSTALL_ROOT/$family
 
 suites=(--test real)
 # vLLM's Python has transformers and XGrammar, which the text core is compared with.
