@@ -92,7 +92,10 @@ fn forwarded() -> Vec<(Value, Value)> {
 
 /// Each form of constraint, and the ways in which a protocol may spell it.
 fn constraints() -> Vec<(Value, Vec<&'static str>)> {
+    let forced_call = json!({"messages": [{"role": "user", "content": ""}], "tool_choice": "required",
+        "tools": [{"type": "function", "function": {"name": "f"}}], "parallel_tool_calls": false});
     vec![
+        (forced_call, vec!["StructuralTag("]),
         (json!({"json_schema": {}}), vec![r#"JsonSchema("{}")"#, r#"Json("{}")"#]),
         (json!({"regex": "a+"}), vec![r#"Regex("a+")"#]),
         (json!({"ebnf": "g"}), vec![r#"Grammar("g")"#, r#"EbnfGrammar("g")"#, r#"Ebnf("g")"#]),
@@ -312,7 +315,7 @@ async fn failures_and_cancels_look_the_same() {
 #[test]
 fn every_job_field_has_a_case() {
     // These only shape the prompt's text, which is the same for every engine.
-    let mut covered = json!({"tools": 0, "tool_choice": 0, "parallel_tool_calls": 0, "reasoning_effort": 0,
+    let mut covered = json!({"reasoning_effort": 0,
         "chat_template_kwargs": 0, "continue_final_message": 0});
     let in_tests_of_their_own =
         json!({"seed": 0, "return_hidden_states": 0, "fingerprint": 0, "job_id": 0});

@@ -119,6 +119,27 @@ async fn each_constraint_holds_and_a_bad_one_is_a_400() {
 
 #[tokio::test]
 #[ignore = "needs a real engine: ./dev real"]
+async fn a_forced_call_is_valid() {
+    let parameters = json!({"type": "object", "properties": {"port": {"enum": ["Brest"]}}, "required": ["port"], "additionalProperties": false});
+    let job = json!({
+        "messages": [{"role": "user", "content": "When is high tide in Brest?"}],
+        "tools": [{"type": "function", "function": {"name": "tide", "parameters": parameters}}],
+        "tool_choice": "required", "temperature": 0, "max_tokens": 80,
+    });
+    let result = Fleet::start().await.ask(job).await;
+    let (choice, function) =
+        (&result["choices"][0], &result["choices"][0]["tool_calls"][0]["function"]);
+    assert_eq!(
+        (&choice["finish_reason"], &function["name"]),
+        (&json!("tool_calls"), &json!("tide")),
+        "{result}"
+    );
+    let arguments: Value = serde_json::from_str(function["arguments"].as_str().unwrap()).unwrap();
+    assert_eq!(arguments, json!({"port": "Brest"}));
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
 async fn endings_give_the_tokens_of_a_direct_call_to_vllm() {
     let fleet = Fleet::start().await;
     for name in ["min_tokens", "ignore_eos", "stop_token_ids"] {
