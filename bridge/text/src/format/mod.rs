@@ -71,6 +71,14 @@ impl Parsers {
         if let Some(name) = implied.or(reasoning) {
             self.reasoning = reasoning::FORMATS.iter().find(|format| format.name == name);
         }
+        if self.has_channels() && self.names() != [harmony::NAME; 2] {
+            let [tools, reasoning] = self.names();
+            let problem = format!(
+                "harmony is one format for both, so {tools} and {reasoning} don't go together: to \
+                 turn it off, set both flags"
+            );
+            return Err(LoadError::new("--tool-parser and --reasoning-parser", problem));
+        }
         Ok(self)
     }
 

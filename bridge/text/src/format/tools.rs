@@ -62,6 +62,11 @@ impl ToolFormat {
     /// For a forced call on a model whose own format is unknown.
     pub const FALLBACK: &Self = &HERMES;
 
+    /// The first of the tags that close a call, if there are two.
+    pub fn inner_closer(&self) -> Option<&'static str> {
+        self.call[1].trim().split_once('\n').map(|(inner, _)| inner)
+    }
+
     pub fn dialects(&self) -> impl Iterator<Item = &'static Self> {
         FORMATS.iter().filter(|format| format.name == self.name)
     }

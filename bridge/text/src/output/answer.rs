@@ -29,7 +29,7 @@ pub(super) struct Answer<'a> {
     call_ids: &'a CallIds,
     pub call_count: u32,
     pub reasoning_tokens: u32,
-    /// Tokens that count as reasoning if they turn out to open it.
+    /// Tokens that the scanner holds, which count as reasoning if they turn out to be.
     undecided_tokens: u32,
 }
 
@@ -57,16 +57,24 @@ impl<'a> Answer<'a> {
             self.decoder.push(&piece.bytes, &mut self.decoded);
         }
         if let Some(scanner) = &mut self.scanner {
-            let was_reasoning = scanner.is_reasoning();
             scanner.push(&self.decoded);
-            let was_thought = was_reasoning && !scanner.has_skipped_reasoning();
             self.undecided_tokens += 1;
-            if was_thought || scanner.is_reasoning() {
+            if scanner.take_has_thought() {
                 self.reasoning_tokens += std::mem::take(&mut self.undecided_tokens);
             } else if !scanner.is_undecided() {
                 self.undecided_tokens = 0;
             }
         }
+        self.release(may_end, delta).or_else(|| self.release_stop_in_padding(may_end, delta))
+    }
+
+    /// Whitespace that ends a stop can't wait for a marker: the stop belongs to this token.
+    fn release_stop_in_padding(&mut self, may_end: bool, delta: &mut Delta) -> Option<TextEnd<'a>> {
+        let scanner = self.scanner.as_mut()?;
+        if !self.stops.would_match(scanner.answer_padding()?) {
+            return None;
+        }
+        scanner.release_padding();
         self.release(may_end, delta)
     }
 
@@ -81,6 +89,9 @@ impl<'a> Answer<'a> {
         if let Some(scanner) = &mut self.scanner {
             scanner.push(&self.decoded);
             scanner.finish(is_cut);
+            if scanner.take_has_thought() || scanner.is_reasoning() {
+                self.reasoning_tokens += std::mem::take(&mut self.undecided_tokens);
+            }
         }
         let end = self.release(may_end, delta);
         self.stops.finish(&mut delta.text);

@@ -85,6 +85,16 @@ impl<'a> StopScanner<'a> {
         None
     }
 
+    /// Whether a stop would end within `text`, if that came next.
+    pub fn would_match(&self, text: &str) -> bool {
+        self.stops.iter().any(|&(stop, mut matched)| {
+            text.bytes().any(|byte| {
+                matched = stop.advance(matched, byte);
+                matched == stop.text.len()
+            })
+        })
+    }
+
     /// Releases what is held. Any later text is matched afresh.
     pub fn finish(&mut self, answer: &mut String) {
         if std::mem::take(&mut self.possible_stop) > 0 {

@@ -13,7 +13,7 @@ use crate::format::{Body, Ids, ToolFormat};
 pub(super) struct Unproven {
     /// All of it, to give back if it is none.
     text: String,
-    in_reasoning: bool,
+    pub in_reasoning: bool,
 }
 
 impl Scanner<'_> {
@@ -27,6 +27,10 @@ impl Scanner<'_> {
                 self.enter(Phase::Between);
             }
             (Action::OpenCall(format), _) => self.open_call(format, marker),
+            (Action::NextCall(format), _) => {
+                let opener = format.call[0].split_whitespace().next().unwrap_or_default();
+                self.open_call(format, &marker[marker.rfind(opener).unwrap_or(0)..]);
+            }
             (Action::CloseCall | Action::CloseSection, _) => {
                 self.end_call(false);
                 let is_call = matches!(action, Action::CloseCall);
@@ -54,7 +58,8 @@ impl Scanner<'_> {
         self.suspect_call(format, marker);
         self.word.clear();
         if let Body::Object { .. } = format.body {
-            self.reader = Some(Reader::Object(CallObject::default()));
+            let writes_ids = matches!(format.ids, Ids::Short(_));
+            self.reader = Some(Reader::Object(CallObject::new(writes_ids)));
             self.enter(Phase::Object);
         } else {
             self.enter(Phase::Name);
@@ -224,7 +229,10 @@ impl Scanner<'_> {
     pub(super) fn is_cut_marker(&self, rest: &str, is_cut: bool) -> bool {
         let is_framing = match (self.phase, &self.format.body) {
             (Phase::Start | Phase::Opened | Phase::Reasoning | Phase::Text, _) => false,
-            (Phase::Value, Body::Tags(tags)) => is_cut || rest.starts_with(tags.value_close.trim()),
+            (Phase::Value, Body::Tags(tags)) => {
+                let mut closers = self.format.inner_closer().into_iter().chain([tags.value_close]);
+                is_cut || closers.any(|closer| rest.starts_with(closer.trim()))
+            }
             _ => self.unproven.is_none(),
         };
         is_framing && self.edges.is_cut_closer(rest)

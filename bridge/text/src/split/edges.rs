@@ -16,6 +16,8 @@ pub(super) enum Action {
     CloseSection,
     OpenCall(&'static ToolFormat),
     CloseCall,
+    /// What closes one call, though a tag is missing, together with what opens the next.
+    NextCall(&'static ToolFormat),
     Separate,
     EndName,
     OpenId,
@@ -82,13 +84,13 @@ impl Edges {
     }
 
     fn add(&mut self, marker: &'static str, action: Action) {
-        self.add_pair([marker, ""], action);
+        self.add_run([marker, "", ""], action);
     }
 
-    fn add_pair(&mut self, halves: [&'static str; 2], action: Action) {
-        if let Some(byte) = Marker(halves).first_byte() {
+    fn add_run(&mut self, parts: [&'static str; 3], action: Action) {
+        if let Some(byte) = Marker(parts).first_byte() {
             self.first_bytes |= bit(byte);
-            self.list.push((Marker(halves), action));
+            self.list.push((Marker(parts), action));
         }
     }
 
@@ -99,6 +101,12 @@ impl Edges {
                 self.add(format.section[0], Action::OpenSection(format));
             }
             self.add(format.call[0], Action::OpenCall(format));
+        }
+    }
+
+    fn add_next_calls(&mut self, closers: [&'static str; 2], dialects: &[&'static ToolFormat]) {
+        for &format in dialects {
+            self.add_run([closers[0], closers[1], format.call[0]], Action::NextCall(format));
         }
     }
 
@@ -146,7 +154,10 @@ impl Scanner<'_> {
                 edges.add(format.close, Action::CloseReasoning);
             }
         }
-        edges.add_openers(&self.syntax.dialects, self.phase == Phase::Start);
+        // Within a constrained answer, a marker can only be part of a string.
+        if !(self.syntax.constrains_answer && self.phase == Phase::Text) {
+            edges.add_openers(&self.syntax.dialects, self.phase == Phase::Start);
+        }
         for &marker in &self.owed {
             edges.add(marker, Action::Settle(marker));
         }
@@ -184,6 +195,9 @@ impl Scanner<'_> {
             (Phase::Name | Phase::Keys, Body::Tags(tags)) => {
                 edges.add(tags.key_open, Action::OpenKey);
                 edges.add(call[1], Action::CloseCall);
+                if let Some(inner) = self.format.inner_closer() {
+                    edges.add_next_calls([inner, ""], &self.syntax.dialects);
+                }
             }
             (Phase::Key, Body::Tags(tags)) => {
                 edges.add(tags.value_open, Action::OpenValue { is_json: false });
@@ -191,8 +205,12 @@ impl Scanner<'_> {
             }
             // Nothing escapes a closing tag within a value, so what follows it must fit as well.
             (Phase::Value, Body::Tags(tags)) => {
-                edges.add_pair([tags.value_close, tags.key_open], Action::OpenKey);
-                edges.add_pair([tags.value_close, call[1]], Action::CloseCall);
+                edges.add_run([tags.value_close, tags.key_open, ""], Action::OpenKey);
+                edges.add_run([tags.value_close, call[1], ""], Action::CloseCall);
+                if let Some(inner) = self.format.inner_closer() {
+                    edges.add_next_calls([tags.value_close, inner], &self.syntax.dialects);
+                    edges.add_next_calls([call[1], ""], &self.syntax.dialects);
+                }
             }
             // These end arguments whose brackets never close.
             _ if self.unproven.is_none() => {

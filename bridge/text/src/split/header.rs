@@ -7,6 +7,10 @@ use crate::format::{Ids, harmony};
 
 const MAX_HEADER_BYTES: usize = 512;
 const RECIPIENT: &str = "to=";
+const CONSTRAIN: &str = "<|constrain|>";
+const CHANNELS: [&str; 3] = ["analysis", "commentary", "final"];
+/// What may follow a recipient with no marker.
+const CONTENT_TYPES: [&str; 2] = ["json", "code"];
 /// What a header can start with. The prompt has the first one's role.
 const STARTS: [&str; 3] = [harmony::START, harmony::CHANNEL, RECIPIENT];
 
@@ -38,7 +42,12 @@ impl Scanner<'_> {
         let fits = may_be_one(&self.word);
         if !fits {
             self.word.pop();
-            self.return_header();
+            let is_full = self.word.len() + character.len_utf8() > MAX_HEADER_BYTES;
+            if is_full && !body_of(&self.word).is_empty() {
+                self.close_header_before_body();
+            } else {
+                self.return_header();
+            }
         }
         fits
     }
@@ -56,21 +65,65 @@ impl Scanner<'_> {
         }
     }
 
-    /// A header with no body. A recipient whose name is whole still makes a call.
-    pub(super) fn abandon_header(&mut self) {
+    /// A header that ends with no `<|message|>`. A limit may have cut its last word.
+    pub(super) fn abandon_header(&mut self, is_cut: bool) {
         if !has_marker(&self.word) {
-            self.return_header();
-        } else if let Destination::Tool(name) = Destination::of(&self.word)
-            && !self.word.ends_with(name)
-        {
-            self.close_header();
+            return self.return_header();
         }
+        let body = body_of(&self.word);
+        let mut words = STARTS.iter().chain(&[CONSTRAIN]).chain(&CONTENT_TYPES);
+        if is_cut && words.any(|word| word.starts_with(body)) {
+            self.word.truncate(self.word.len() - body.len());
+        }
+        let is_call = matches!(
+            Destination::of(&self.word),
+            Destination::Tool(name) if !(is_cut && self.word.ends_with(name))
+        );
+        if is_call || !body_of(&self.word).is_empty() {
+            self.close_header_before_body();
+        }
+    }
+
+    fn close_header_before_body(&mut self) {
+        let body = self.word.split_off(self.word.len() - body_of(&self.word).len());
+        self.close_header();
+        body.chars().for_each(|character| _ = self.read(character));
     }
 
     fn return_header(&mut self) {
         self.enter(Phase::Text);
         std::mem::take(&mut self.word).chars().for_each(|character| self.prose(character));
     }
+}
+
+/// What follows the words that a header can have.
+fn body_of(header: &str) -> &str {
+    let (mut rest, mut has_recipient) = (header.trim_start(), false);
+    loop {
+        let after = if let Some(channel) = rest.strip_prefix(harmony::CHANNEL) {
+            let channel = channel.trim_start();
+            let known = CHANNELS.iter().find_map(|name| channel.strip_prefix(name));
+            known.unwrap_or_else(|| after_name(channel))
+        } else if let Some(name) = rest.strip_prefix(RECIPIENT) {
+            has_recipient = true;
+            after_name(name)
+        } else if let Some(name) =
+            rest.strip_prefix(harmony::START).or(rest.strip_prefix(CONSTRAIN))
+        {
+            after_name(name)
+        } else if has_recipient
+            && CONTENT_TYPES.contains(&&rest[..rest.len() - after_name(rest).len()])
+        {
+            after_name(rest)
+        } else {
+            return rest;
+        };
+        rest = after.trim_start();
+    }
+}
+
+fn after_name(text: &str) -> &str {
+    text.trim_start().trim_start_matches(is_name_character)
 }
 
 fn may_be_one(text: &str) -> bool {

@@ -8,10 +8,10 @@ pub(super) enum Match {
     Yes(usize),
 }
 
-/// Text that means something to the scanner: one marker, or two that count only together.
+/// Text that means something to the scanner: one marker, or up to three that count only together.
 /// Whitespace between its words is optional.
 #[derive(Clone, Copy)]
-pub(super) struct Marker(pub [&'static str; 2]);
+pub(super) struct Marker(pub [&'static str; 3]);
 
 impl Marker {
     pub fn first_byte(self) -> Option<u8> {
@@ -19,7 +19,7 @@ impl Marker {
     }
 
     pub fn contains(self, piece: &[u8]) -> bool {
-        str::from_utf8(piece).is_ok_and(|piece| self.0.iter().any(|half| half.contains(piece)))
+        str::from_utf8(piece).is_ok_and(|piece| self.0.iter().any(|part| part.contains(piece)))
     }
 
     pub fn at_start_of(self, text: &str) -> Match {

@@ -42,6 +42,8 @@ pub(crate) struct Syntax {
     pub opening: Opening,
     /// A structural tag holds, under which no thought starts with a bracket.
     pub constrained: bool,
+    /// The tag is for the job's own constraint on its answer, and not for a forced call.
+    pub constrains_answer: bool,
 }
 
 /// Where the prompt leaves the model.

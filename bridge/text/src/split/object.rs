@@ -5,8 +5,6 @@ use super::parts::Parts;
 use super::{MAX_HELD_BYTES, MAX_NAME_BYTES};
 
 const ARGUMENT_KEYS: [&str; 3] = ["\"arguments\"", "\"parameters\"", "\"args\""];
-/// Members that say nothing a caller needs.
-const FRAMING_KEYS: [&str; 2] = ["\"id\"", "\"type\""];
 
 pub(super) enum Progress {
     Reading,
@@ -38,9 +36,16 @@ pub(super) struct CallObject {
     early_arguments: String,
     /// Other members, which are the arguments if the call has none.
     loose: String,
+    /// The value of a member `id`, which is one of those unless it is the call's own.
+    id: Option<String>,
+    id_is_framing: bool,
 }
 
 impl CallObject {
+    pub fn new(writes_ids: bool) -> Self {
+        Self { id_is_framing: writes_ids, ..Self::default() }
+    }
+
     pub fn in_string(&self) -> bool {
         self.nesting.in_string()
     }
@@ -80,6 +85,9 @@ impl CallObject {
 
     pub fn close(mut self, parts: &mut Parts) {
         self.end_member(parts);
+        if let Some(id) = self.id.take().filter(|_| !self.id_is_framing) {
+            self.add_loose("\"id\"", &id);
+        }
         if !parts.has_arguments && !self.loose.is_empty() {
             parts.arguments(&format!("{{{}}}", self.loose));
         }
@@ -120,16 +128,25 @@ impl CallObject {
             self.is_named = true;
             return string.map_or(Progress::Broken, Progress::Named);
         }
+        self.id_is_framing |= holds_arguments;
         if holds_arguments && value.trim() != "null" {
             // Some models write the arguments as OpenAI's API does, as JSON within a string.
             self.early_arguments = string.unwrap_or(value);
             if self.is_named && !parts.has_arguments {
                 self.release(parts);
             }
-        } else if !holds_arguments && !value.is_empty() && !FRAMING_KEYS.contains(&key.as_str()) {
-            let comma = if self.loose.is_empty() { "" } else { ", " };
-            self.loose.extend([comma, &key, ": ", &value]);
+        } else if !holds_arguments && !value.is_empty() {
+            match (key.as_str(), string.as_deref()) {
+                ("\"type\"", Ok("function")) => {}
+                ("\"id\"", _) => self.id = Some(value),
+                _ => self.add_loose(&key, &value),
+            }
         }
         Progress::Reading
+    }
+
+    fn add_loose(&mut self, key: &str, value: &str) {
+        let comma = if self.loose.is_empty() { "" } else { ", " };
+        self.loose.extend([comma, key, ": ", value]);
     }
 }

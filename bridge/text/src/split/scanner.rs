@@ -47,7 +47,8 @@ pub(crate) struct Scanner<'a> {
     pub(super) padding: String,
     pub(super) after_marker: bool,
     pub(super) may_think: bool,
-    skipped_reasoning: bool,
+    /// Reasoning, or a marker of it, has been read since the last time that anyone asked.
+    has_thought: bool,
     /// Closing markers that have not come, though what they close is over.
     pub(super) owed: Vec<&'static str>,
 
@@ -70,8 +71,8 @@ impl<'a> Scanner<'a> {
             unread: String::new(),
             padding: String::new(),
             after_marker: matches!(syntax.opening, Opening::Thinking | Opening::Answering),
-            may_think: true,
-            skipped_reasoning: false,
+            may_think: syntax.opening != Opening::MidAnswer,
+            has_thought: false,
             owed: Vec::new(),
             format: ToolFormat::FALLBACK,
             unproven: None,
@@ -83,6 +84,8 @@ impl<'a> Scanner<'a> {
             Opening::Fresh | Opening::Answering => Phase::Start,
             Opening::Thinking => Phase::Opened,
             Opening::MidThought => Phase::Reasoning,
+            // A constraint starts afresh, so a call with no marker may come first.
+            Opening::MidAnswer if syntax.constrained => Phase::Start,
             Opening::MidAnswer => Phase::Text,
         });
         scanner
@@ -92,14 +95,24 @@ impl<'a> Scanner<'a> {
         matches!(self.phase, Phase::Opened | Phase::Reasoning)
     }
 
-    /// Whether the answer came at once, though the template had opened the reasoning.
-    pub fn has_skipped_reasoning(&self) -> bool {
-        self.skipped_reasoning
+    pub fn take_has_thought(&mut self) -> bool {
+        std::mem::take(&mut self.has_thought)
     }
 
-    /// Whether what is being read may yet turn out to open the reasoning.
+    /// Whether what is being read may yet turn out to be reasoning, or to open it.
     pub fn is_undecided(&self) -> bool {
-        matches!(self.phase, Phase::Start | Phase::Header) || self.unproven.is_some()
+        matches!(self.phase, Phase::Start | Phase::Header)
+            || self.is_reasoning()
+            || self.unproven.is_some()
+    }
+
+    /// Held whitespace that is the answer's text, unless a marker follows.
+    pub fn answer_padding(&self) -> Option<&str> {
+        let may_open =
+            self.phase == Phase::Start && self.may_think && self.syntax.reasoning.is_some();
+        let in_reasoning =
+            self.is_reasoning() || self.unproven.as_ref().is_some_and(|call| call.in_reasoning);
+        (!self.padding.is_empty() && !may_open && !in_reasoning).then_some(&self.padding)
     }
 
     /// Whether a special token means something here. A call keeps them all.
@@ -118,7 +131,7 @@ impl<'a> Scanner<'a> {
     pub fn finish(&mut self, is_cut: bool) {
         self.scan(Some(is_cut));
         if self.phase == Phase::Header {
-            self.abandon_header();
+            self.abandon_header(is_cut);
         }
         self.give_up_call();
         self.end_call(is_cut);
@@ -177,7 +190,7 @@ impl<'a> Scanner<'a> {
             Action::CloseHeader => self.close_header(),
             Action::CloseMessage | Action::EndTurn => {
                 if self.phase == Phase::Header {
-                    self.abandon_header();
+                    self.abandon_header(false);
                 }
                 self.end_call(false);
                 self.word.clear();
@@ -195,17 +208,17 @@ impl<'a> Scanner<'a> {
     pub(super) fn cross(&mut self, phase: Phase) {
         self.padding.clear();
         self.after_marker = true;
+        self.has_thought |= self.is_reasoning() || phase == Phase::Reasoning;
         self.enter(phase);
     }
 
     /// Returns false if the phase has changed, and the character must be read again.
-    fn read(&mut self, character: char) -> bool {
+    pub(super) fn read(&mut self, character: char) -> bool {
         match self.phase {
             Phase::Reasoning | Phase::Text => self.prose(character),
             Phase::Start | Phase::Opened if character.is_whitespace() => self.prose(character),
             Phase::Opened => {
                 let is_answer = self.syntax.constrained && matches!(character, '{' | '[');
-                self.skipped_reasoning = is_answer;
                 self.enter(if is_answer { Phase::Start } else { Phase::Reasoning });
                 return false;
             }
@@ -226,6 +239,7 @@ impl<'a> Scanner<'a> {
     }
 
     pub(super) fn prose(&mut self, character: char) {
+        self.has_thought |= self.phase == Phase::Reasoning;
         let is_space = character.is_whitespace();
         if is_space && self.after_marker {
             return;
@@ -237,7 +251,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    fn release_padding(&mut self) {
+    pub fn release_padding(&mut self) {
         let is_reasoning = self.is_reasoning();
         self.parts.prose(&self.padding, is_reasoning);
         self.padding.clear();

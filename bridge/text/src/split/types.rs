@@ -2,8 +2,10 @@ use serde_json::{Map, Value};
 
 use super::python::Python;
 
-/// The most schemas to look at for one argument. References can form a cycle.
+/// The most schemas to look at for one argument.
 const MAX_SCHEMAS: usize = 64;
+/// The most bytes of references to follow for one argument. All of a tool's may share one chain.
+const MAX_FOLLOWED_BYTES: usize = 4096;
 /// No padded `false` or `null` is longer.
 const MAX_KEYWORD_BYTES: usize = 16;
 
@@ -21,6 +23,7 @@ impl Types {
     /// `root` is the tool's whole schema, for references.
     pub fn of(schema: &Value, root: &Map<String, Value>) -> Self {
         let (mut bits, mut unread) = (0, vec![schema]);
+        let (mut followed, mut followed_bytes) = (Vec::new(), 0);
         for _ in 0..MAX_SCHEMAS {
             let Some(schema) = unread.pop() else { break };
             let list = |key| match schema.get(key) {
@@ -35,7 +38,14 @@ impl Types {
             let implied = implied.chain(values.map(type_name)).map(bit);
             bits = names.map(bit).chain(implied).fold(bits, |bits, bit| bits | bit);
             unread.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(list).take(MAX_SCHEMAS));
-            unread.extend(schema["$ref"].as_str().and_then(|path| Self::resolve(path, root)));
+            if let Some(path) = schema["$ref"].as_str()
+                && followed_bytes + path.len() <= MAX_FOLLOWED_BYTES
+                && !followed.contains(&path)
+            {
+                followed.push(path);
+                followed_bytes += path.len();
+                unread.extend(Self::resolve(path, root));
+            }
         }
         if bits == 0 { Self::ANY } else { Self(bits) }
     }

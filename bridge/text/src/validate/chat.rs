@@ -81,6 +81,7 @@ pub(super) fn chat(
         *constraint =
             Some((field, grammar.turn(endings.map_err(|problem| invalid(field, problem))?)));
         syntax.constrained = true;
+        syntax.constrains_answer = !is_forced;
     }
     Ok(Chat { prompt, syntax: (!is_plain || syntax.reasoning.is_some()).then_some(syntax) })
 }
@@ -113,6 +114,7 @@ fn syntax(
             false => Opening::of(prompt, continued_text(job).as_deref(), reasoning),
         },
         constrained: false,
+        constrains_answer: false,
     }
 }
 

@@ -6,6 +6,7 @@ use crate::split::Types;
 
 /// As deep as a job's JSON can nest.
 const MAX_DEPTH: usize = 128;
+const MAX_REFERENCE_BYTES: usize = 1024;
 
 type Object = Map<String, Value>;
 
@@ -59,6 +60,9 @@ fn check_keyword(keyword: &str, value: &Value, root: &Object, depth: usize) -> R
         ("required", _) => must_be("a list of names"),
         ("enum", _) if !value.is_array() => must_be("a list"),
         ("pattern" | "$ref", _) if !value.is_string() => must_be("a string"),
+        ("$ref", Value::String(path)) if path.len() > MAX_REFERENCE_BYTES => {
+            Err(format!(": may have {MAX_REFERENCE_BYTES} bytes at most, not {}", path.len()))
+        }
         // An anchor, or a path with escapes, is left to the engine.
         ("$ref", Value::String(path))
             if path.starts_with("#/")

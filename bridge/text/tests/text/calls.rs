@@ -20,7 +20,7 @@ fn json_calls_take_any_shape_that_a_model_gives_them() {
         &[
             (r#"<tool_call>{"arguments":{"path":"a"},"name":"cat"}</tool_call>"#, path()),
             (r#"<tool_call>{"name": "cat", "arguments": "{\"path\": \"a\"}"}</tool_call>"#, path()),
-            (r#"<tool_call>{"id": 1, "name": "cat", "path": "a"}</tool_call>"#, path()),
+            (r#"<tool_call>{"type": "function", "name": "cat", "path": "a"}</tool_call>"#, path()),
             (r#"<tool_call>{"name": "cat", "arguments": {"path": "a"}</tool_call>"#, path()),
             (r#"<tool_call>{"name": "cat", "arguments": {"path": "a"}}"#, path()),
             (
@@ -224,4 +224,79 @@ fn long_and_repetitive_output_is_read_whole() {
     let arguments = json!({"more": {"k": long}});
     let output = written("qwen3_coder", &job, &[("cat", arguments.clone())]);
     assert!(summary(&read(&family("qwen3_coder"), &job, &output)) == called("cat", arguments));
+}
+
+#[test]
+fn a_flat_call_keeps_arguments_named_id_and_type() {
+    let job = tool_chat(&json!({}));
+    for (members, arguments) in [
+        (r#""id": 5"#, json!({"id": 5})),
+        (r#""id": 5, "type": "dir""#, json!({"id": 5, "type": "dir"})),
+        (r#""id": "call_1", "arguments": null"#, json!({})),
+    ] {
+        let output = format!(r#"<tool_call>{{"name": "cat", {members}}}</tool_call>"#);
+        assert_reads("qwen2_5", &job, &[(&output, called("cat", arguments))]);
+    }
+    let output = r#"[TOOL_CALLS][{"name": "pwd", "id": "abcdefghi"}]"#;
+    assert_reads("mistral_list", &job, &[(output, called("pwd", json!({})))]);
+}
+
+#[test]
+fn a_reference_that_loops_does_not_hide_the_other_types() {
+    let mut job = tool_chat(&json!({}));
+    let parameters = &mut job["tools"][0]["function"]["parameters"];
+    let again = json!({"$ref": "#/$defs/Zip"});
+    parameters["$defs"] = json!({"Zip": {"anyOf": [{"type": "string"}, again]}});
+    parameters["properties"]["zip"] = again;
+    let output = "<function=cat><parameter=zip>12</parameter></function>";
+    assert_reads("qwen3_coder", &job, &[(output, called("cat", json!({"zip": "12"})))]);
+}
+
+#[test]
+fn a_call_between_tags_may_leave_a_closing_tag_out() {
+    let open = "<tool_call>\n<function=cat>\n<parameter=path>\n/a\n</function>\n</tool_call>";
+    let both = || json!(["", "", [["cat", {"path": "/a"}], ["pwd", {}]], "tool_calls"]);
+    assert_reads(
+        "qwen3_coder",
+        &tool_chat(&json!({})),
+        &[
+            (open, called("cat", json!({"path": "/a"}))),
+            (&format!("{open}\n<tool_call>\n<function=pwd>\n</function>\n</tool_call>"), both()),
+            (
+                &format!("{open} b\n</parameter>\n</function>\n</tool_call>"),
+                called("cat", json!({"path": "/a\n</function>\n</tool_call> b"})),
+            ),
+            (
+                "<function=cat><parameter=path>/a</parameter></function>\n<function=pwd></function>",
+                both(),
+            ),
+            (
+                "<function=pwd></function>\n<function=pwd></function>",
+                json!(["", "", [["pwd", {}], ["pwd", {}]], "tool_calls"]),
+            ),
+        ],
+    );
+}
+
+#[test]
+fn a_stop_that_ends_in_whitespace_fires_at_its_own_token() {
+    for (name, lead) in [
+        ("qwen2_5", ""),
+        ("qwen3", "<think>a\n</think>\n"),
+        ("gptoss", "<|channel|>final<|message|>"),
+    ] {
+        let (model, output) = (family(name), format!("{lead}Hi\nthere"));
+        let choice = read(&model, &tool_chat(&json!({"stop": "\n"})), &output);
+        assert_eq!((&*choice.text, choice.token_ids.len()), ("Hi", lead.len() + 3), "{name}");
+        let early = tool_chat(&json!({"stop": "\n", "min_tokens": lead.len() + 3}));
+        assert_eq!(read(&model, &early, &output).text, "Hi\nthere", "{name}");
+    }
+    assert_reads(
+        "qwen3",
+        &tool_chat(&json!({"stop": "\n\n"})),
+        &[
+            ("\n\n<think>a\n\nb</think>c", json!(["a\n\nb", "c", [], "stop"])),
+            ("a\n<tool_call>{\"name\": \"pwd\"}", json!(["", "a", [["pwd", {}]], "tool_calls"])),
+        ],
+    );
 }

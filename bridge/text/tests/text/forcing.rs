@@ -54,3 +54,30 @@ fn a_constraint_that_holds_from_the_first_token_gives_only_text() {
     assert_eq!(constraint("qwen3_5_think", &job), Some(Constraint::Regex(".*".to_owned())));
     assert_reads("qwen3_5_think", &job, &[("a</think>", json!(["", "a</think>", [], "stop"]))]);
 }
+
+#[test]
+fn a_constrained_answer_holds_no_calls() {
+    let output = r#"{"doc":"write <tool_call>pwd</tool_call>"}"#;
+    assert_reads(
+        "glm4moe",
+        &tool_chat(&json!({"json_schema": {"type": "object"}})),
+        &[
+            (output, json!(["", output, [], "stop"])),
+            ("\n<tool_call>pwd</tool_call>", json!(["", "", [["pwd", {}]], "tool_calls"])),
+        ],
+    );
+}
+
+#[test]
+fn a_forced_call_may_follow_a_continued_message() {
+    let messages =
+        json!([{"role": "user", "content": "Hej"}, {"role": "assistant", "content": "Sure:"}]);
+    let fields =
+        json!({"messages": messages, "continue_final_message": true, "tool_choice": "required"});
+    for (name, output) in
+        [("llama3_1", r#"{"name": "pwd", "parameters": {}}"#), ("pythonic", "[pwd()]")]
+    {
+        let expected = json!(["", "", [["pwd", {}]], "tool_calls"]);
+        assert_reads(name, &tool_chat(&fields), &[(output, expected)]);
+    }
+}

@@ -69,3 +69,42 @@ fn special_tokens_frame_the_turn_and_the_engine_stops_at_its_end() {
     let eos = &plan(&model, &job).generation(0).sampling.eos_token_ids;
     assert_eq!(*eos, [Toy::EOS, Toy::FIRST + 5, Toy::FIRST + 6]);
 }
+
+#[test]
+fn a_header_with_no_message_marker_keeps_its_body() {
+    let called = |arguments: Value| json!(["", "", [["f", arguments]], "tool_calls"]);
+    let long = "a".repeat(600);
+    assert_reads(
+        "gptoss",
+        &tool_chat(&json!({})),
+        &[
+            ("<|channel|>final It is 42.<|return|>", json!(["", "It is 42.", [], "stop"])),
+            ("<|channel|>finalSet to=5", json!(["", "Set to=5", [], "stop"])),
+            ("<|channel|>final json is fine…", json!(["", "json is fine", [], "length"])),
+            ("<|channel|>analysis hm<|end|>", json!(["hm", "", [], "stop"])),
+            (&format!("<|channel|>final {long}"), json!(["", long, [], "stop"])),
+            (r#"<|channel|>commentary to=functions.f {"a":1}<|call|>"#, called(json!({"a": 1}))),
+            (r#" to=functions.f<|channel|>commentary json{"a":1}"#, called(json!({"a": 1}))),
+            ("<|channel|>commentary to=functions.f<|call|>", called(json!({}))),
+            ("<|channel|>commentary to=functions.f <|constrain|>json", called(json!({}))),
+            ("<|channel|>commentary to=functions.f…", json!(["", "", [], "length"])),
+            ("<|channel|>commentary to=functions.f js…", json!(["", "", [["f", ""]], "length"])),
+        ],
+    );
+}
+
+#[test]
+fn harmony_is_both_parsers_or_neither() {
+    let files = with_file(Toy::byte_level(&[]).files(), "chat_template.jinja", source("gptoss"));
+    let load = |tools: Option<&str>, reasoning: Option<&str>| {
+        let (tool_parser, reasoning_parser) = (tools.map(Into::into), reasoning.map(Into::into));
+        let options = ModelOptions { tool_parser, reasoning_parser, ..ModelOptions::default() };
+        Model::load(&files, options, engine()).map(Arc::new)
+    };
+    for (tools, reasoning) in [(Some("none"), None), (None, Some("none")), (Some("glm"), None)] {
+        let error = load(tools, reasoning).err().unwrap().to_string();
+        assert!(error.contains("--tool-parser") && error.contains("--reasoning-parser"), "{error}");
+    }
+    let off = load(Some("none"), Some("none")).unwrap();
+    assert_eq!(read(&off, &chat(&json!({})), TURN).text, TURN);
+}

@@ -125,3 +125,19 @@ fn reasoning_counts_its_markers_and_each_token_keeps_its_logprob() {
         assert!(delta.token_ids == ids && delta.logprobs.iter().map(|it| &it.id).eq(&ids));
     }
 }
+
+#[test]
+fn a_call_counts_as_reasoning_only_if_it_comes_back_as_that() {
+    for (name, thought, rest) in [
+        ("qwen3_5_think", "", "<tool_call>\n<function=pwd>\n"),
+        ("qwen3", "<think>x", "<tool_call>{\"name\": \"pwd\"}"),
+        ("qwen3", "<think>x <tool_call>{\"na", ""),
+    ] {
+        let plan = plan(&family(name), &tool_chat(&json!({})));
+        let mut choice = plan.choice(0, FRAME_BYTES);
+        choice.accept(step(&ids(&format!("{thought}{rest}")))).unwrap();
+        choice.accept(finish(Finish::Length)).unwrap();
+        while choice.next_event().unwrap().is_some() {}
+        assert_eq!(choice.usage().reasoning_tokens, thought.len() as u64, "{thought}{rest}");
+    }
+}

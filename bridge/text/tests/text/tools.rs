@@ -25,6 +25,7 @@ fn a_bad_tool_or_choice_is_a_400_that_points_at_it() {
             "a.anyOf[0].type",
         ),
         (schema(json!({"properties": {"a": {"$ref": "#/$defs/A"}}})), "tools", "a.$ref"),
+        (schema(json!({"$ref": "#".repeat(1025)})), "tools", "$ref: may have 1024 bytes"),
         (schema(json!({"required": "a"})), "tools", "parameters.required"),
         (json!({"tool_choice": named("ls")}), "tool_choice", "\"ls\""),
         (json!({"tool_choice": "any"}), "tool_choice", "required"),
