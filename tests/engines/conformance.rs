@@ -95,7 +95,7 @@ fn constraints() -> Vec<(Value, Vec<&'static str>)> {
     let forced_call = json!({"messages": [{"role": "user", "content": ""}], "tool_choice": "required",
         "tools": [{"type": "function", "function": {"name": "f"}}], "parallel_tool_calls": false});
     vec![
-        (forced_call, vec!["StructuralTag("]),
+        (forced_call, vec!["StructuralTag(", r#"Json("{\"anyOf"#]),
         (json!({"json_schema": {}}), vec![r#"JsonSchema("{}")"#, r#"Json("{}")"#]),
         (json!({"regex": "a+"}), vec![r#"Regex("a+")"#]),
         (json!({"ebnf": "g"}), vec![r#"Grammar("g")"#, r#"EbnfGrammar("g")"#, r#"Ebnf("g")"#]),

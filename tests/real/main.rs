@@ -120,7 +120,8 @@ async fn each_constraint_holds_and_a_bad_one_is_a_400() {
 #[tokio::test]
 #[ignore = "needs a real engine: ./dev real"]
 async fn a_forced_call_is_valid() {
-    let parameters = json!({"type": "object", "properties": {"port": {"enum": ["Brest"]}}, "required": ["port"], "additionalProperties": false});
+    let parameters = json!({"type": "object", "$defs": {"port": {"enum": ["Brest"]}},
+        "properties": {"port": {"$ref": "#/$defs/port"}}, "required": ["port"], "additionalProperties": false});
     let job = json!({
         "messages": [{"role": "user", "content": "When is high tide in Brest?"}],
         "tools": [{"type": "function", "function": {"name": "tide", "parameters": parameters}}],

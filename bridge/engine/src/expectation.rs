@@ -1,6 +1,6 @@
 //! What a server must be like to take a worker's calls.
 
-use inferry_generation::{EngineInfo, Generation};
+use inferry_generation::{Constraint, EngineInfo, Generation};
 
 use crate::Protocol;
 use crate::adapters::{Profile, Role};
@@ -81,6 +81,7 @@ pub(crate) fn can_take(server: &EngineInfo, fleet: &EngineInfo, call: &Generatio
     let mut ids = call.prompt.iter().chain(&sampling.stop_token_ids);
     call.prompt.len() + call.min_tokens.max(1) as usize <= server.context_length as usize
         && (able.constraints || sampling.constraint.is_none())
+        && (able.structural_tags || !matches!(sampling.constraint, Some(Constraint::StructuralTag(_))))
         && (able.min_tokens || call.min_tokens == 0)
         && (able.hidden_states || !sampling.hidden_states)
         && sampling.repetition_penalty <= able.max_repetition_penalty.into()

@@ -43,7 +43,10 @@ impl Protocol {
                 unset_seed: Some(-1),
                 ..named("vLLM")
             },
-            Self::VllmNative => Capabilities { hidden_states: false, ..named("vLLM") },
+            // It has the field, but always uses llguidance, which reads only an older kind of tag.
+            Self::VllmNative => {
+                Capabilities { structural_tags: false, hidden_states: false, ..named("vLLM") }
+            }
             Self::SglangSmg => {
                 Capabilities { raw_logprobs: false, seeded: false, ..named("SGLang") }
             }

@@ -8,7 +8,7 @@ fn table() -> String {
         if able { "yes" } else { "400" }.to_owned()
     }
     type Cell = fn(&Capabilities) -> String;
-    let rows: [(&str, Cell); 8] = [
+    let rows: [(&str, Cell); 9] = [
         ("`seed`", |able| {
             match (able.seeded, able.seeds.end().count_ones(), *able.seeds.start()) {
                 (false, ..) => "a warning".to_owned(),
@@ -24,6 +24,9 @@ fn table() -> String {
         ("`min_tokens`", |able| yes_or_400(able.min_tokens)),
         ("`logit_bias`", |able| format!("{} entries", able.max_logit_bias)),
         ("Each constraint", |able| yes_or_400(able.constraints)),
+        ("Reasoning before a constrained answer", |able| {
+            if able.structural_tags { "yes" } else { "no" }.to_owned()
+        }),
         ("`top_logprobs`", |able| format!("up to {}", able.max_top_logprobs)),
         ("Logprobs are taken", |able| {
             if able.raw_logprobs { "before sampling fields" } else { "after them" }.to_owned()

@@ -21,6 +21,8 @@ pub struct Capabilities {
     /// The engine's name in error messages.
     pub engine: String,
     pub constraints: bool,
+    /// Whether its grammar engine reads XGrammar's structural tags.
+    pub structural_tags: bool,
     pub min_tokens: bool,
     pub hidden_states: bool,
     /// Logprobs are the model's own, from before temperature and `logit_bias`.
@@ -60,6 +62,7 @@ impl Capabilities {
         Self {
             engine: engine.to_owned(),
             constraints: true,
+            structural_tags: true,
             min_tokens: true,
             hidden_states: true,
             raw_logprobs: true,
@@ -80,6 +83,7 @@ impl Capabilities {
         let (ours, theirs) = (&self.seeds, &other.seeds);
         Self {
             constraints: self.constraints && other.constraints,
+            structural_tags: self.structural_tags && other.structural_tags,
             min_tokens: self.min_tokens && other.min_tokens,
             hidden_states: self.hidden_states && other.hidden_states,
             raw_logprobs: self.raw_logprobs && other.raw_logprobs,

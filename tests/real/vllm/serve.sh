@@ -10,7 +10,7 @@ if [ "$1" = native ]; then
 else
   # Left to itself, the servicer would publish its cache events on a TCP port.
   events="{\"enable_kv_cache_events\":true,\"publisher\":\"zmq\",\"endpoint\":\"ipc://$TMPDIR/kv\"}"
-  flags=(--grpc --port 51011 --kv-events-config "$events")
+  flags=(--grpc --port 51011 --kv-events-config "$events" --structured-outputs-config.backend xgrammar)
 fi
 exec vllm serve "$ENGINE_DIR/model" --served-model-name HuggingFaceTB/SmolLM2-135M-Instruct \
   --host 127.0.0.1 --dtype float32 --max-model-len 512 --max-num-seqs 16 --max-num-batched-tokens 512 \

@@ -124,7 +124,7 @@ impl Grammar<'_> {
     }
 }
 
-fn schema_of(tool: &Tool) -> Map<String, Value> {
+pub(super) fn schema_of(tool: &Tool) -> Map<String, Value> {
     let mut schema = tool.parameters.cloned().unwrap_or_default();
     schema.insert("type".to_owned(), "object".into());
     schema

@@ -1,11 +1,13 @@
 //! How model families write their reasoning and their tool calls, as rows of data.
 
+mod bare_call;
 mod grammar;
 mod reasoning;
 mod shapes;
 mod tools;
 
 use crate::model::LoadError;
+pub(crate) use bare_call::bare_call;
 pub(crate) use grammar::Grammar;
 pub(crate) use reasoning::{ReasoningFormat, harmony};
 pub(crate) use tools::{Body, Ids, Tags, ToolFormat};

@@ -61,6 +61,8 @@ impl Ids {
 impl ToolFormat {
     /// For a forced call on a model whose own format is unknown.
     pub const FALLBACK: &Self = &HERMES;
+    /// A call with no marker, which a JSON schema alone can force.
+    pub const BARE: &Self = &LLAMA;
 
     /// The first of the tags that close a call, if there are two.
     pub fn inner_closer(&self) -> Option<&'static str> {

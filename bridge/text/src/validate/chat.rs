@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::check::{Warnings, invalid, unsupported};
 use super::tools::{self, Tool, ToolChoice};
-use crate::format::{Grammar, ToolFormat, harmony};
+use crate::format::{Grammar, ToolFormat, bare_call, harmony};
 use crate::model::Model;
 use crate::split::{Opening, Syntax, Types};
 
@@ -56,9 +56,13 @@ pub(super) fn chat(
     let may_think = syntax.reasoning.is_some()
         && !matches!(syntax.opening, Opening::Answering | Opening::MidAnswer);
     let own = constraint.as_ref();
-    if own
-        .is_some_and(|(_, own)| (is_plain && !may_think) || !(syntax.channels || is_bracketed(own)))
-    {
+    let capabilities = &model.engine.capabilities;
+    let may_wrap = |own| {
+        capabilities.structural_tags
+            && (may_think || !is_plain)
+            && (syntax.channels || is_bracketed(own))
+    };
+    if own.is_some_and(|(_, own)| !may_wrap(own)) {
         if format.is_some() {
             warnings.add("`tools`: none can be called, since the job's constraint leaves no room");
         }
@@ -66,11 +70,27 @@ pub(super) fn chat(
         return Ok(Chat { prompt, syntax: None });
     }
 
+    let is_allowed = |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if name != tool.name);
+    let allowed: Vec<_> = tools.iter().filter(is_allowed).collect();
+    if is_forced && !capabilities.structural_tags {
+        let engine = &capabilities.engine;
+        warnings.add(format!(
+            "`tool_choice`: {engine} forces just one call, with no reasoning before it"
+        ));
+        *constraint = Some(("tool_choice", bare_call(&allowed)));
+        let dialects = vec![ToolFormat::BARE];
+        let bare = Syntax {
+            reasoning: None,
+            channels: false,
+            recipients: false,
+            dialects,
+            opening: Opening::Fresh,
+            ..syntax
+        };
+        return Ok(Chat { prompt, syntax: Some(bare) });
+    }
     if is_forced || own.is_some() {
         let (grammar, field) = (Grammar(&syntax), own.map_or("tool_choice", |(field, _)| field));
-        let is_allowed =
-            |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if name != tool.name);
-        let allowed: Vec<_> = tools.iter().filter(is_allowed).collect();
         // A model that does not know the format would not know when to stop.
         let parallel = job.parallel_tool_calls != Some(false)
             && !matches!(choice, ToolChoice::Named(_))

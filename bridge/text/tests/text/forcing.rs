@@ -81,3 +81,27 @@ fn a_forced_call_may_follow_a_continued_message() {
         assert_reads(name, &tool_chat(&fields), &[(output, expected)]);
     }
 }
+
+#[test]
+fn without_structural_tags_a_schema_holds_from_the_first_token() {
+    let mut toy = inferry_testkit::Toy::byte_level(&[]);
+    toy.config["chat_template"] = "{{ tools }} <tool_call> {{ messages[0].content }}<think>".into();
+    let mut engine = engine();
+    (engine.capabilities.structural_tags, engine.context_length) = (false, 4096);
+    let model = load_on(&toy.files(), engine);
+    let cases = [
+        (
+            tool_chat(&json!({"tool_choice": "required"})),
+            r#"{ "name":"pwd", "parameters":{} }"#,
+            "",
+            1,
+        ),
+        (chat(&json!({"json_schema": {"type": "object"}})), "{}", "{}", 0),
+    ];
+    for (job, output, text, calls) in cases {
+        let constraint = plan(&model, &job).generation(0).sampling.constraint.clone();
+        assert!(matches!(constraint, Some(Constraint::JsonSchema(_))), "{constraint:?}");
+        let choice = answer(&model, &job, one_by_one(&ids(output)));
+        assert_eq!((&*choice.text, &*choice.reasoning, choice.tool_calls.len()), (text, "", calls));
+    }
+}
