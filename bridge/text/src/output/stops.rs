@@ -1,6 +1,8 @@
 //! Stop strings in streamed text. Knuth-Morris-Pratt reads each byte once, and its state is the
 //! number of bytes to hold back, which a multi-pattern automaton does not tell.
 
+use crate::first_bytes::FirstBytes;
+
 pub(crate) struct StopString {
     text: String,
     /// For each length of a partial match, the next shorter one that could still succeed.
@@ -33,8 +35,7 @@ impl StopString {
 pub(super) struct StopScanner<'a> {
     /// Each stop, and how many of its bytes the text now ends in.
     stops: Vec<(&'a StopString, usize)>,
-    /// A bit for each stop's first byte, modulo 128. Most tokens have none, and skip the search.
-    first_bytes: u128,
+    first_bytes: FirstBytes,
     keep_stop: bool,
     /// How many bytes at the text's end could be the start of a stop.
     possible_stop: usize,
@@ -45,7 +46,8 @@ impl<'a> StopScanner<'a> {
     pub fn new(stops: &'a [StopString], keep_stop: bool) -> Self {
         Self {
             stops: stops.iter().map(|stop| (stop, 0)).collect(),
-            first_bytes: stops.iter().fold(0, |bits, stop| bits | bit(stop.text.as_bytes()[0])),
+            first_bytes: (stops.iter().map(|stop| stop.text.as_bytes()[0]))
+                .fold(FirstBytes::default(), FirstBytes::with),
             keep_stop,
             possible_stop: 0,
             held: String::new(),
@@ -55,7 +57,7 @@ impl<'a> StopScanner<'a> {
     /// Moves what is certain to be in the answer to `answer`. If `armed`, returns the stop that
     /// ends first in `text`, and of those the longest.
     pub fn push(&mut self, text: &str, armed: bool, answer: &mut String) -> Option<&'a str> {
-        if self.possible_stop == 0 && text.bytes().all(|byte| self.first_bytes & bit(byte) == 0) {
+        if self.possible_stop == 0 && !text.bytes().any(|byte| self.first_bytes.may_hold(byte)) {
             answer.push_str(text);
             return None;
         }
@@ -102,8 +104,4 @@ impl<'a> StopScanner<'a> {
         }
         answer.push_str(&std::mem::take(&mut self.held));
     }
-}
-
-fn bit(byte: u8) -> u128 {
-    1 << (byte % 128)
 }

@@ -2,6 +2,7 @@
 
 use super::marker::{Marker, Match};
 use super::scanner::{Phase, Scanner};
+use crate::first_bytes::FirstBytes;
 use crate::format::{Body, Ids, ToolFormat, harmony};
 
 #[derive(Clone, Copy)]
@@ -38,8 +39,7 @@ impl Action {
 #[derive(Default)]
 pub(super) struct Edges {
     list: Vec<(Marker, Action)>,
-    /// A bit for each marker's first byte, modulo 128.
-    first_bytes: u128,
+    first_bytes: FirstBytes,
 }
 
 pub(super) enum Found {
@@ -60,7 +60,7 @@ impl Edges {
 
     /// The longest marker at the start of `text`. With `is_all`, no more text will come.
     pub fn find(&self, text: &str, is_all: bool) -> Found {
-        if text.bytes().next().is_none_or(|byte| self.first_bytes & bit(byte) == 0) {
+        if text.bytes().next().is_none_or(|byte| !self.first_bytes.may_hold(byte)) {
             return Found::Nothing;
         }
         let (mut found, mut longest) = (Found::Nothing, 0);
@@ -89,7 +89,7 @@ impl Edges {
 
     fn add_run(&mut self, parts: [&'static str; 3], action: Action) {
         if let Some(byte) = Marker(parts).first_byte() {
-            self.first_bytes |= bit(byte);
+            self.first_bytes = self.first_bytes.with(byte);
             self.list.push((Marker(parts), action));
         }
     }
@@ -118,16 +118,12 @@ impl Edges {
     }
 }
 
-fn bit(byte: u8) -> u128 {
-    1 << (byte % 128)
-}
-
 impl Scanner<'_> {
     pub(super) fn enter(&mut self, phase: Phase) {
         self.phase = phase;
         let mut edges = std::mem::take(&mut self.edges);
         edges.list.clear();
-        edges.first_bytes = 0;
+        edges.first_bytes = FirstBytes::default();
         match phase {
             Phase::Header => {
                 edges.add(harmony::MESSAGE, Action::CloseHeader);
