@@ -1,0 +1,126 @@
+//! OpenAI's chat completions and completions.
+
+mod body;
+mod logprobs;
+mod stream;
+mod whole;
+
+use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError, JobKind, Logprobs};
+use serde_json::{Value, json};
+
+use crate::{Request, invalid, required_model, sse};
+
+/// Reads the body of a request to the route for `kind`. `created` is the time in Unix seconds.
+pub fn request(kind: JobKind, body: &[u8], created: u64) -> Result<Request<Response>, JobError> {
+    let job = Job::from_json(body)?;
+    let model = required_model(job.model.as_deref())?;
+    check_kind(kind, &job)?;
+    let mut response = Response::new(&job, created);
+    response.form.read_stream_options(job.other.get("stream_options"))?;
+    Ok(Request { model, stream: job.stream == Some(true), job, response })
+}
+
+/// OpenAI's error body. Its HTTP status is the error's `code`.
+pub fn error(error: &JobError) -> Value {
+    let kind = match error.code {
+        401 => "authentication_error",
+        429 => "rate_limit_error",
+        500.. => "server_error",
+        _ => "invalid_request_error",
+    };
+    // Frameworks look for this word to shorten a history.
+    let code =
+        if error.is(ErrorKind::ContextExceeded) { "context_length_exceeded" } else { &error.kind };
+    json!({"error": {"message": error.message, "type": kind, "param": error.param, "code": code}})
+}
+
+/// Writes the answer to one job.
+pub struct Response {
+    form: Form,
+    chunks: stream::Chunks,
+}
+
+impl Response {
+    /// `created` is the time in Unix seconds.
+    pub fn new(job: &Job, created: u64) -> Self {
+        let form = Form {
+            is_chat: job.kind() == JobKind::Chat,
+            created,
+            samples: job.n.and_then(|n| u32::try_from(n).ok()).unwrap_or(1),
+            logprobs: job.logprobs.is_some_and(|asked| asked != Logprobs::Enabled(false)),
+            token_ids: job.return_token_ids == Some(true),
+            include_usage: false,
+            warnings: Vec::new(),
+        };
+        Self { form, chunks: stream::Chunks::default() }
+    }
+
+    /// The `chat.completion` or `text_completion` object.
+    pub fn body<'a>(&'a self, answer: &'a Answer) -> impl serde::Serialize + 'a {
+        whole::body(&self.form, answer)
+    }
+}
+
+impl crate::Response for Response {
+    fn whole(&self, answer: &Answer) -> Result<Vec<u8>, JobError> {
+        Ok(sse::to_json(&self.body(answer)))
+    }
+
+    fn event(&mut self, event: &Event, out: &mut Vec<u8>) -> Result<(), JobError> {
+        self.chunks.write(&self.form, event, out);
+        Ok(())
+    }
+
+    fn error(&self, failure: &JobError, out: &mut Vec<u8>) {
+        sse::data(out, &error(failure));
+    }
+}
+
+/// What a request says about the shape of its response.
+struct Form {
+    is_chat: bool,
+    created: u64,
+    samples: u32,
+    logprobs: bool,
+    token_ids: bool,
+    include_usage: bool,
+    warnings: Vec<String>,
+}
+
+impl Form {
+    fn read_stream_options(&mut self, options: Option<&Value>) -> Result<(), JobError> {
+        let options = match options {
+            None | Some(Value::Null) => return Ok(()),
+            Some(Value::Object(options)) => options,
+            Some(_) => return Err(invalid("stream_options", "expected an object")),
+        };
+        self.include_usage = match options.get("include_usage") {
+            None | Some(Value::Null) => false,
+            Some(Value::Bool(include)) => *include,
+            Some(_) => return Err(invalid("stream_options.include_usage", "expected a bool")),
+        };
+        let is_unused = |(name, value): (&String, &Value)| {
+            !matches!(name.as_str(), "include_usage" | "include_obfuscation")
+                && !matches!(value, Value::Null | Value::Bool(false))
+        };
+        if options.iter().any(is_unused) {
+            self.warnings.push("`stream_options`: only `include_usage` has an effect".to_owned());
+        }
+        Ok(())
+    }
+}
+
+/// A job's fields choose its subject, so they must agree with the route.
+fn check_kind(kind: JobKind, job: &Job) -> Result<(), JobError> {
+    match (kind, &job.messages, &job.prompt) {
+        (JobKind::Completion, Some(_), _) => {
+            Err(invalid("messages", "a completion takes a `prompt`: use /v1/chat/completions"))
+        }
+        (JobKind::Completion, None, None) => Err(invalid("prompt", "is required")),
+        (JobKind::Chat, None, _) => Err(invalid("messages", "is required")),
+        (JobKind::Chat, Some(_), Some(_)) => {
+            Err(invalid("prompt", "a chat takes `messages`: use /v1/completions"))
+        }
+        _ => Ok(()),
+    }
+}
