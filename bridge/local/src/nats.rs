@@ -56,7 +56,9 @@ impl NatsServer {
                     );
                     return Ok(Self { port, process });
                 }
-                last_line = line;
+                if !line.is_empty() {
+                    last_line = line;
+                }
             }
         }
         Err(NatsError::Stopped(last_line))

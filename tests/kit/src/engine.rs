@@ -119,6 +119,11 @@ impl ScriptedEngine {
         patiently("an engine call", async { self.calls.lock().await.recv().await }).await.unwrap()
     }
 
+    /// All calls from now on, in place of [`Self::next_call`].
+    pub(crate) fn take_calls(&mut self) -> mpsc::UnboundedReceiver<Call> {
+        std::mem::replace(self.calls.get_mut(), mpsc::unbounded_channel().1)
+    }
+
     /// Whether every call so far has been taken by [`Self::next_call`].
     pub async fn is_idle(&self) -> bool {
         self.calls.lock().await.is_empty()
@@ -174,7 +179,11 @@ impl Call {
 
     /// Returns once the worker has cancelled the call.
     pub async fn aborted(&self) {
-        patiently("the call's abort", self.responses.closed()).await;
+        patiently("the call's abort", self.closed()).await;
+    }
+
+    pub(crate) async fn closed(&self) {
+        self.responses.closed().await;
     }
 }
 

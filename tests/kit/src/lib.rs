@@ -5,9 +5,12 @@
 mod bus;
 pub mod dialect;
 mod engine;
+mod paced;
+mod ports;
 mod process;
 mod raw_grpc;
 mod recording;
+pub mod story;
 mod toy;
 pub mod vllm_http;
 
@@ -15,7 +18,9 @@ use std::time::Duration;
 
 pub use bus::{Bus, Inbox};
 pub use engine::{Call, Script, ScriptedEngine, chunk, complete, scored_chunk};
-pub use process::Process;
+pub use paced::{Calls, PacedEngine, PacedProcess};
+pub use ports::{restart, spare_port};
+pub use process::{Process, signal};
 pub use recording::Recording;
 pub use toy::Toy;
 

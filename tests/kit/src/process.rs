@@ -63,8 +63,7 @@ impl Process {
 
     /// Sends a signal by its name, such as `INT`.
     pub fn signal(&self, name: &str) {
-        let line = format!("kill -{name} {}", self.id());
-        assert!(std::process::Command::new("sh").args(["-c", &line]).status().unwrap().success());
+        signal(self.id(), name);
     }
 
     /// Waits for the process's end and the last of its output.
@@ -75,6 +74,11 @@ impl Process {
         })
         .await
     }
+}
+
+pub fn signal(process_id: u32, name: &str) {
+    let line = format!("kill -{name} {process_id}");
+    assert!(std::process::Command::new("sh").args(["-c", &line]).status().unwrap().success());
 }
 
 async fn appears(output: &mut watch::Receiver<Vec<u8>>, text: &str) -> bool {
