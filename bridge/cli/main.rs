@@ -54,8 +54,9 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Worker(_) => "warn,inferry=info",
         _ => "error",
     };
+    let filter = EnvFilter::try_new(cli.log.as_deref().unwrap_or(default_filter))?;
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(cli.log.as_deref().unwrap_or(default_filter))?)
+        .with_env_filter(filter.add_directive(bus::NO_WIRE_LOG.parse()?))
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false)
         .with_writer(std::io::stderr)

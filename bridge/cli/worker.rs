@@ -3,10 +3,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use async_nats::{ConnectError, ConnectErrorKind};
 use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
-use inferry_client::Client;
 use inferry_engine::Expectation;
 use inferry_text::{FILE_NAMES, Model, ModelOptions};
 use inferry_worker::{Config, Worker};
@@ -15,8 +13,6 @@ use crate::bus::Bus;
 use crate::engines::{EngineFlags, tokenizer_files};
 use crate::parsers::{self, Parsers};
 use crate::signals::Signals;
-
-const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,7 +70,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         None => None,
     };
 
-    let client = wait_for_nats(&args.bus).await?;
+    let client = args.bus.wait().await?;
     let engines = engines.connect().await?;
     let info = engines.info.clone();
     let files = match named_files {
@@ -110,27 +106,4 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         engine_timeout: Duration::from_secs(args.engine_timeout),
     };
     Ok(Worker::subscribe(client.nats().clone(), engine, model, config).await?)
-}
-
-async fn wait_for_nats(bus: &Bus) -> anyhow::Result<Client> {
-    let mut last_cause = String::new();
-    loop {
-        match bus.connect().await {
-            Err(error) if may_come_up(&error) => {
-                let cause = error.root_cause().to_string();
-                if cause != last_cause {
-                    tracing::info!(cause, "waiting for NATS");
-                }
-                last_cause = cause;
-                tokio::time::sleep(RETRY_AFTER).await;
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
-fn may_come_up(error: &anyhow::Error) -> bool {
-    use ConnectErrorKind::{Dns, Io, TimedOut};
-    let Some(inferry_client::Error::Nats(cause)) = error.downcast_ref() else { return false };
-    matches!(cause.downcast_ref().map(ConnectError::kind), Some(Dns | Io | TimedOut))
 }

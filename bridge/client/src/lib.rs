@@ -61,12 +61,13 @@ impl Client {
         Self { nats, subjects: Subjects::default(), encoding: Encoding::default() }
     }
 
-    /// A client on a new connection. The URL may hold `user:password@` or `token@`.
+    /// A client on a new connection, with [`Self::connect_options`]. `url` is one server or
+    /// several, joined by commas, and may hold `user:password@` or `token@`.
     ///
     /// # Errors
     /// If the server can't be reached.
     pub async fn connect(url: &str) -> Result<Self, Error> {
-        Self::connect_with(url, ConnectOptions::new()).await
+        Self::connect_with(url, Self::connect_options()).await
     }
 
     /// [`Self::connect`], with options of your own.

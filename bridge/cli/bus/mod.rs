@@ -1,0 +1,105 @@
+//! The flags that every command has for NATS, and the connection that they describe.
+
+mod access;
+mod context;
+mod failure;
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::ensure;
+use async_nats::{ConnectOptions, Event};
+use inferry_client::Client;
+use inferry_schemas::Subjects;
+
+use access::Access;
+use context::Context;
+use failure::Unreachable;
+
+/// At `trace`, async-nats logs the credentials that it sends.
+pub const NO_WIRE_LOG: &str = "async_nats::connection=off";
+const DEFAULT_SERVER: &str = "nats://127.0.0.1:4222";
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Bus {
+    /// A NATS server. Repeat it, or use commas, for more [default: the context's, else
+    /// nats://127.0.0.1:4222]
+    #[arg(long, env = "INFERRY_NATS", hide_env_values = true, value_name = "URL")]
+    #[arg(help_heading = access::HEADING)]
+    nats: Vec<String>,
+    /// The first token of the fleet's subjects
+    #[arg(long = "prefix", env = "INFERRY_PREFIX", value_name = "PREFIX", default_value = "llm")]
+    #[arg(help_heading = access::HEADING)]
+    pub subjects: Subjects,
+    /// A context of the nats CLI [default: the selected one, unless --nats is set]
+    #[arg(long, env = "INFERRY_NATS_CONTEXT", value_name = "NAME|FILE")]
+    #[arg(help_heading = access::HEADING)]
+    nats_context: Option<String>,
+    #[command(flatten)]
+    access: Access,
+}
+
+impl Bus {
+    /// Tries each server once.
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        let (servers, options) = self.settings()?;
+        self.attempt(&servers, options).await
+    }
+
+    /// Waits for a server to come up, but not for one that refuses us.
+    pub async fn wait(&self) -> anyhow::Result<Client> {
+        let (servers, options) = self.settings()?;
+        let mut last_cause = String::new();
+        loop {
+            let cause = match self.attempt(&servers, options.clone()).await {
+                Ok(client) => return Ok(client),
+                Err(error) => error.downcast::<Unreachable>()?.cause,
+            };
+            if cause != last_cause {
+                tracing::info!(cause, "waiting for NATS");
+            }
+            last_cause = cause;
+            tokio::time::sleep(RETRY_AFTER).await;
+        }
+    }
+
+    async fn attempt(&self, servers: &str, options: ConnectOptions) -> anyhow::Result<Client> {
+        let client = Client::connect_with(servers, options).await.map_err(failure::explain)?;
+        Ok(client.with_subjects(self.subjects.clone()))
+    }
+
+    fn settings(&self) -> anyhow::Result<(String, ConnectOptions)> {
+        // The selected context's credentials are not meant for a server that a flag names.
+        let name =
+            self.nats_context.clone().or_else(|| self.nats.is_empty().then(context::selected)?);
+        let context = name.as_deref().map(Context::load).transpose()?.unwrap_or_default();
+        let servers = match context.url {
+            _ if !self.nats.is_empty() => self.nats.join(","),
+            Some(url) => url,
+            None => DEFAULT_SERVER.to_owned(),
+        };
+        let url_has_login = self.nats.iter().any(|url| url.contains('@'));
+        ensure!(
+            !(url_has_login && self.access.has_login()),
+            "--nats holds credentials and so does another flag: keep one of them"
+        );
+        let access = self.access.clone().or(context.access, url_has_login);
+        let options = access.apply(Client::connect_options().name("inferry"), &self.subjects)?;
+        Ok((servers, log_events(options)))
+    }
+}
+
+/// An outage repeats its event twice a second, so only changes are logged.
+fn log_events(options: ConnectOptions) -> ConnectOptions {
+    let last = Mutex::new(None);
+    options.event_callback(move |event| {
+        if last.lock().is_ok_and(|mut last| last.replace(event.clone()).as_ref() != Some(&event)) {
+            match event {
+                Event::Connected | Event::Closed => tracing::info!("NATS: {event}"),
+                _ => tracing::warn!("NATS: {event}"),
+            }
+        }
+        std::future::ready(())
+    })
+}
