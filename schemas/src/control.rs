@@ -7,6 +7,14 @@ use serde::{Deserialize, Serialize};
 pub enum Control {
     /// Aborts the engine's calls. Open choices finish as `cancelled`, and `done` follows.
     Cancel,
+    /// Sends the frames from `seq` `from` to this message's reply subject, and all later ones there
+    /// alone. If they are no longer kept, the answer is an `error` 410.
+    Replay {
+        /// The first frame that is wanted.
+        from: u64,
+    },
+    /// Starts the job's `lease_ms` again.
+    Renew,
 }
 
 /// One worker's reply on the `models` subject, in JSON.

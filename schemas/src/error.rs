@@ -55,6 +55,12 @@ pub enum ErrorKind {
     WorkerUnavailable,
     /// `timeout_ms` ran out.
     Timeout,
+    /// `lease_ms` ran out with no `renew`.
+    LeaseLapsed,
+    /// Nobody has listened on the reply subject for several seconds.
+    CallerGone,
+    /// The frames that a `replay` asks for are no longer kept.
+    ReplayGone,
 }
 
 impl ErrorKind {
@@ -73,6 +79,9 @@ impl ErrorKind {
             Self::EngineLost => (503, "engine_lost"),
             Self::WorkerUnavailable => (503, "worker_unavailable"),
             Self::Timeout => (504, "timeout"),
+            Self::LeaseLapsed => (408, "lease_lapsed"),
+            Self::CallerGone => (408, "caller_gone"),
+            Self::ReplayGone => (410, "replay_gone"),
         }
     }
 }
@@ -86,7 +95,7 @@ impl JobError {
             kind: word.to_owned(),
             message: shorten(message.as_ref(), MAX_MESSAGE_CHARS),
             param: None,
-            retryable: matches!(code, 409 | 429 | 502 | 503),
+            retryable: matches!(code, 408 | 409 | 429 | 502 | 503),
         }
     }
 

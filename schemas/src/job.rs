@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
-use crate::{JsonSchema, Message, ResponseFormat, StructuredOutputs};
+use crate::{FinishReason, JsonSchema, Message, ResponseFormat, StructuredOutputs};
 
 /// Which of a model's two subjects a job goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -124,13 +124,35 @@ pub struct Job {
     pub job_id: Option<String>,
     /// A worker with another fingerprint refuses the job with a 409.
     pub fingerprint: Option<String>,
+    /// Aborts the job with a 408 unless a `renew` comes this often.
+    pub lease_ms: Option<i64>,
+    /// What the caller has from an earlier attempt. The worker sends only the rest.
+    pub resume: Option<Vec<Resumed>>,
 
     /// Every other field. A worker accepts it, warns of it or refuses it.
     #[serde(flatten)]
     pub other: Map<String, Value>,
 }
 
+/// What a caller already has of one choice. Its `prompt` frames are not sent again.
+#[skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(expecting = "an object with `index` and `token_ids`")]
+#[non_exhaustive]
+pub struct Resumed {
+    /// The choice.
+    pub index: i64,
+    /// The ids of all its deltas so far.
+    #[serde(default)]
+    pub token_ids: Vec<u32>,
+    /// Set if it has finished. The ids alone tell that too, unless the engine ended it early.
+    pub finish_reason: Option<FinishReason>,
+}
+
 impl Job {
+    /// The most bytes that a job's body may have.
+    pub const MAX_BYTES: usize = 32 << 20;
+
     /// A chat job.
     pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
         Self { messages: Some(messages.into_iter().collect()), ..Self::default() }

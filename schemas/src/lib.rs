@@ -27,6 +27,7 @@ mod frame;
 mod job;
 mod message;
 mod parse;
+mod part;
 mod subjects;
 mod token;
 
@@ -39,7 +40,8 @@ pub use frame::{
     Delta, Done, Event, FinishReason, Frame, FunctionPiece, MatchedStop, Ping, PromptEcho, Start,
     ToolCallPiece, Usage,
 };
-pub use job::{Job, JobKind, Logprobs, Prompt, PromptItem, Stop};
+pub use job::{Job, JobKind, Logprobs, Prompt, PromptItem, Resumed, Stop};
 pub use message::{Content, Message};
+pub use part::{Part, max_body_bytes};
 pub use subjects::{InvalidPrefix, Subjects};
 pub use token::{Logprob, TopLogprob};

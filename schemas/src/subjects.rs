@@ -3,7 +3,8 @@ use std::str::FromStr;
 
 use crate::JobKind;
 
-/// The names of a fleet's subjects, which all lie under `<prefix>.v1`. The default prefix is `llm`.
+/// The names of a fleet's subjects. Those for callers lie under `<prefix>.v1`.
+/// The default prefix is `llm`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subjects {
     prefix: String,
@@ -47,6 +48,17 @@ impl Subjects {
     /// Where one running job's control messages go.
     pub fn control(&self, worker: &str, secret: &str) -> String {
         format!("{}.v1.control.{worker}.{secret}", self.prefix)
+    }
+
+    /// Where the later parts of one large job go.
+    pub fn upload(&self, worker: &str, secret: &str) -> String {
+        format!("{}.v1.upload.{worker}.{secret}", self.prefix)
+    }
+
+    /// Where workers talk among themselves, about a model or to a worker. It lies outside
+    /// `<prefix>.v1`, so that callers can be kept away.
+    pub fn peer(&self, topic: &str, name: &str) -> String {
+        format!("{}.peer.v1.{topic}.{}", self.prefix, escape(name))
     }
 
     /// Where every worker says which model it serves.

@@ -1,6 +1,8 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use inferry_generation::{Generation, Sampling};
+use inferry_schemas::FinishReason;
 
 use crate::model::Model;
 use crate::output::{CallIds, Choice, Rules};
@@ -19,6 +21,14 @@ pub struct Plan {
     pub(crate) call_ids: CallIds,
     pub(crate) constraint_field: Option<&'static str>,
     pub(crate) warnings: Vec<String>,
+    /// By choice.
+    pub(crate) earlier: BTreeMap<usize, Earlier>,
+}
+
+/// What the caller has of a choice, from an earlier attempt.
+pub(crate) struct Earlier {
+    pub ids: Vec<u32>,
+    pub finish: Option<FinishReason>,
 }
 
 pub(crate) struct Prompt {
@@ -46,19 +56,33 @@ impl Plan {
     /// The engine call for a choice. `index` must be below [`Self::choice_count`].
     pub fn generation(&self, index: usize) -> Generation {
         let prompt = self.prompt(index);
-        Generation {
+        let mut generation = Generation {
             prompt: Arc::clone(&prompt.ids),
             // To score a prompt, an engine must sample a token. The choice drops it.
             max_tokens: prompt.max_tokens.max(1),
             min_tokens: self.rules.min_tokens,
             seed: self.seeds[index % self.seeds.len()],
             sampling: Arc::clone(&self.sampling),
+        };
+        if let Some(Earlier { ids, .. }) = self.earlier.get(&index) {
+            generation.prompt = prompt.ids.iter().chain(ids).copied().collect();
+            generation.max_tokens = (prompt.max_tokens - ids.len() as u32).max(1);
+            generation.min_tokens = self.rules.min_tokens.saturating_sub(ids.len() as u32);
+            if self.sampling.prompt_logprobs.is_some() {
+                Arc::make_mut(&mut generation.sampling).prompt_logprobs = None;
+            }
         }
+        generation
     }
 
     /// The state machine for a choice, whose events aim to encode to at most `max_frame_bytes`.
+    /// A resumed one has read its earlier tokens, and may be finished.
     pub fn choice(&self, index: usize, max_frame_bytes: usize) -> Choice<'_> {
-        Choice::new(self, index, max_frame_bytes)
+        let mut choice = Choice::new(self, index, max_frame_bytes);
+        if let Some(earlier) = self.earlier.get(&index) {
+            choice.catch_up(earlier);
+        }
+        choice
     }
 
     pub(crate) fn is_first_sample(&self, index: usize) -> bool {

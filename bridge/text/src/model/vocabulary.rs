@@ -76,6 +76,13 @@ impl Vocabulary {
         ))
     }
 
+    /// Checks ids that an engine sampled before. They may be padding, if the engine's size is known.
+    pub fn check_resumed(&self, ids: &[u32]) -> Result<(), String> {
+        let is_safe = |id: u32| self.engine_size.is_some_and(|size| id < size);
+        (ids.iter().filter(|&&id| !is_safe(id) || self.sampled(id).is_err()))
+            .try_for_each(|&id| self.check_given(&[id]))
+    }
+
     /// The first character of `text` that no token can spell.
     pub fn unspellable(&self, text: &str) -> Option<char> {
         let at = text.bytes().position(|byte| self.lacks_byte[usize::from(byte)])?;

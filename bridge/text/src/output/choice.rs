@@ -10,7 +10,7 @@ use super::echo::Echo;
 use super::hidden::HiddenStates;
 use super::{JSON_BYTES_PER_BYTE, JSON_BYTES_PER_CALL, JSON_BYTES_PER_ID, Rules, logprobs};
 use crate::model::{Model, Piece};
-use crate::plan::{Plan, Prompt};
+use crate::plan::{Earlier, Plan, Prompt};
 
 /// One choice of a job: steps in, events out. It reads one token at a time, so the answer does
 /// not depend on how the engine chunks them.
@@ -68,6 +68,31 @@ impl<'a> Choice<'a> {
             end: None,
             answer: Answer::new(plan),
         }
+    }
+
+    /// Reads an earlier attempt's tokens and drops their events, which the caller has. Returns how
+    /// many it read before the choice ended.
+    pub(crate) fn catch_up(&mut self, earlier: &Earlier) -> usize {
+        self.echo = None;
+        self.unread = earlier.ids.iter().copied().map(Token::from).collect();
+        self.end_after_unread = earlier.finish.map(|reason| match reason {
+            FinishReason::ToolCalls => FinishReason::Stop,
+            reason => reason,
+        });
+        let (mut seen, mut end) = (Delta::default(), None);
+        while end.is_none()
+            && let Some(id) = self.unread.front().map(|token| token.id)
+            && let Ok(piece) = self.model.vocabulary.sampled(id)
+        {
+            let is_full = self.token_count + 1 == self.prompt.max_tokens;
+            end = self.read(id, piece, &mut seen);
+            end = end.or(is_full.then_some(End::Other(FinishReason::Length)));
+        }
+        match end.or(self.end_after_unread.map(End::Other)) {
+            Some(end) => self.finish(end, &mut seen),
+            None => self.unread = VecDeque::new(),
+        }
+        self.token_count as usize
     }
 
     /// Takes the engine's next step. A finished choice reads only its cached count.

@@ -6,6 +6,7 @@ mod constraint;
 mod knobs;
 pub mod limits;
 mod prompts;
+mod resume;
 mod sampling;
 mod schema;
 mod tools;
@@ -47,7 +48,7 @@ impl Model {
         let samples = whole_in("n", job.n, 1..=MAX_SAMPLES)?.unwrap_or(1);
         let seeds = sampling::seeds(job.seed, samples, &self.engine.capabilities, &mut warnings);
         let prompts = prompts::prompts(self, job, kind, &rules, samples, rendered)?;
-        Ok(Plan {
+        let mut plan = Plan {
             model: Arc::clone(self),
             prompts,
             seeds,
@@ -60,7 +61,10 @@ impl Model {
             },
             constraint_field,
             warnings: warnings.into_list(),
-        })
+            earlier: Default::default(),
+        };
+        plan.earlier = resume::earlier(&plan, job.resume.as_deref().unwrap_or_default())?;
+        Ok(plan)
     }
 }
 

@@ -21,7 +21,7 @@ const ACCEPTED: [&str; 11] = [
 ];
 
 /// They change the answer in OpenAI, vLLM or SGLang, unless they are false or empty.
-const REFUSED: [&str; 50] = [
+const REFUSED: [&str; 48] = [
     "allowed_token_ids",
     "audio",
     "audio_data",
@@ -43,7 +43,6 @@ const REFUSED: [&str; 50] = [
     "image_data",
     "input_ids",
     "kv_transfer_params",
-    "lease_ms",
     "logits_processors",
     "logprob_token_ids",
     "lora_path",
@@ -56,7 +55,6 @@ const REFUSED: [&str; 50] = [
     "prompt_logprobs",
     "reasoning",
     "repetition_detection",
-    "resume",
     "return_prompt_text",
     "return_routed_experts",
     "return_token_offsets",

@@ -10,6 +10,7 @@ mod oracles;
 mod properties;
 mod real_templates;
 mod reasoning;
+mod resume;
 mod round_trip;
 mod templates;
 mod tools;

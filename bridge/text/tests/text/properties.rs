@@ -12,7 +12,7 @@ use tokenizers::Tokenizer;
 
 use crate::*;
 
-fn check<S: Strategy>(strategy: S, test: impl Fn(S::Value)) {
+pub fn check<S: Strategy>(strategy: S, test: impl Fn(S::Value)) {
     let config = Config {
         cases: 400,
         rng_seed: RngSeed::Fixed(2026),
@@ -29,19 +29,19 @@ fn check<S: Strategy>(strategy: S, test: impl Fn(S::Value)) {
 /// Both toys have the ids from `Toy::FIRST` to this one.
 const LAST: u32 = Toy::FIRST + 7;
 
-fn byte_level() -> Files {
+pub fn byte_level() -> Files {
     let toy =
         Toy::byte_level(&[b"ab", b" a", b"\xf0\x9f", b"\xa6\x80b", b"b\xc3", b"\xef\xbf\xbd"]);
     toy.with_added(LAST - 1, "<｜tool▁call｜>", true).with_added(LAST, "a b", false).files()
 }
 
-fn sentence_piece() -> Toy {
+pub fn sentence_piece() -> Toy {
     let toy = Toy::sentence_piece(&["▁", "▁a", "ab", "▁▁", "é", "\u{fffd}"]);
     toy.with_added(LAST - 1, "[INST]", true).with_added(LAST, "a b", false)
 }
 
 /// Tokens that often form stops, and whole or broken characters.
-fn any_id() -> impl Strategy<Value = u32> {
+pub fn any_id() -> impl Strategy<Value = u32> {
     prop_oneof![Toy::BOS..=LAST, select(vec![32, 97, 98, 0xc3, 0xa9, 0x80, 0xa6]), 0..256u32]
 }
 
@@ -91,20 +91,19 @@ async fn a_real_vocabulary_decodes_as_its_tokenizer_does() {
     assert!(answer(&model, &job, vec![step(&every_id)]).text == expected.unwrap());
 }
 
-#[test]
-fn the_answer_is_the_same_under_every_chunking() {
-    let job = (
-        vec("[ab é🦀\u{fffd}]{1,3}", 0..3),
-        vec(any_id(), 0..2),
-        0..4u32,
-        4..12u32,
-        any::<[bool; 3]>(),
-    )
+/// A completion with any mix of stops and limits.
+pub fn any_job() -> impl Strategy<Value = Value> {
+    (vec("[ab é🦀\u{fffd}]{1,3}", 0..3), vec(any_id(), 0..2), 0..4u32, 4..12u32, any::<[bool; 3]>())
         .prop_map(|(stop, stop_ids, min, max, [keep, skip, ignore])| {
             json!({"prompt": "x", "logprobs": 1, "stop": stop, "stop_token_ids": stop_ids,
                 "min_tokens": min, "max_tokens": max, "no_stop_trim": keep,
                 "skip_special_tokens": skip, "ignore_eos": ignore})
-        });
+        })
+}
+
+#[test]
+fn the_answer_is_the_same_under_every_chunking() {
+    let job = any_job();
     for files in [byte_level(), sentence_piece().files()] {
         let model = load(&files);
         check((&job, vec(any_id(), 1..8)), |(job, sampled)| {
