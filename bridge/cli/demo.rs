@@ -75,15 +75,15 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
     let engine =
         engines.serve(Expectation { tokenizer_size, same_name: true, same_weights: true })?;
     let config = Config {
-        subjects: Subjects::default(),
         max_concurrency: 4,
         max_queue: 256,
         engine_timeout: Duration::from_secs(600),
+        ..Config::default()
     };
     // On one connection, the server sees the worker's subscriptions before the client's job.
     let nats = async_nats::connect(server.url()).await?;
     let worker = Worker::subscribe(nats.clone(), engine, model, config).await?;
-    tokio::spawn(worker.serve(std::future::pending()));
+    tokio::spawn(worker.serve(std::future::pending::<()>));
     note(&format!("A worker serves {}", Subjects::default().job(JobKind::Chat, DEMO_MODEL)));
     Ok((server, Client::new(nats)))
 }

@@ -46,12 +46,21 @@ pub struct Args {
     #[arg(long, env = "INFERRY_ENGINE_TIMEOUT", value_name = "SECONDS", default_value_t = 120)]
     #[arg(value_parser = value_parser!(u64).range(1..))]
     engine_timeout: u64,
+    /// After SIGTERM, how long running jobs may take to finish
+    #[arg(long, env = "INFERRY_DRAIN_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
+    drain_timeout: u32,
+    /// The most frames that one job keeps for `replay`
+    #[arg(long, env = "INFERRY_REPLAY_JOB_MIB", value_name = "MIB", default_value_t = 16)]
+    replay_job_mib: u16,
+    /// The same, for all jobs together
+    #[arg(long, env = "INFERRY_REPLAY_MIB", value_name = "MIB", default_value_t = 256)]
+    replay_mib: u16,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
     tokio::select! {
-        worker = start(args) => worker?.serve(signals.next()).await,
+        worker = start(args) => worker?.serve(async || signals.next().await).await,
         () = signals.next() => {}
     }
     Ok(ExitCode::SUCCESS)
@@ -104,6 +113,9 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         max_concurrency: args.max_concurrency,
         max_queue: args.max_queue,
         engine_timeout: Duration::from_secs(args.engine_timeout),
+        drain_timeout: Duration::from_secs(args.drain_timeout.into()),
+        replay_job_bytes: usize::from(args.replay_job_mib) << 20,
+        replay_bytes: usize::from(args.replay_mib) << 20,
     };
     Ok(Worker::subscribe(client.nats().clone(), engine, model, config).await?)
 }

@@ -1,23 +1,15 @@
-//! Slots, the queue, cancelling and stopping.
+//! Slots, the queue and cancelling.
 
 use inferry_testkit::chunk;
 
 use crate::*;
-
-/// A queued job shows itself by its first ping.
-async fn queued(fleet: &Fleet, fields: Value) -> (Inbox, Value) {
-    let mut inbox = fleet.stream(fields).await;
-    let ping = inbox.any_frame().await;
-    assert_eq!((&ping["type"], &ping["seq"]), (&json!("ping"), &json!(0)));
-    (inbox, ping)
-}
 
 #[tokio::test]
 async fn max_concurrency_counts_calls_and_jobs_share_the_slots() {
     let fleet = Fleet::start(&["--max-concurrency", "2"]).await;
     let mut many = fleet.stream(json!({"n": 5, "seed": 0})).await;
     let (first, second) = (fleet.engine.next_call().await, fleet.engine.next_call().await);
-    let (mut other, _) = queued(&fleet, json!({"seed": 9})).await;
+    let (mut other, _) = fleet.queued(json!({"seed": 9})).await;
     assert!(fleet.engine.is_idle().await);
 
     // One slot stays taken, so the other goes to each waiter in turn.
@@ -37,7 +29,7 @@ async fn a_job_keeps_its_one_slot_for_all_its_choices() {
     let fleet = Fleet::start(&["--max-concurrency", "1"]).await;
     let _many = fleet.stream(json!({"n": 2, "seed": 0})).await;
     let first = fleet.engine.next_call().await;
-    let _other = queued(&fleet, json!({"seed": 9})).await;
+    let _other = fleet.queued(json!({"seed": 9})).await;
     first.answer(&[97], "stop");
     for seed in [1, 9] {
         let call = fleet.engine.next_call().await;
@@ -89,7 +81,7 @@ async fn a_queued_job_can_be_cancelled_or_time_out_and_a_full_queue_is_a_429() {
         json!([504])
     );
 
-    let (mut waiting, ping) = queued(&fleet, json!({})).await;
+    let (mut waiting, ping) = fleet.queued(json!({})).await;
     let refusal = &fleet.stream(json!({})).await.rest().await[0];
     assert_eq!((&refusal["code"], &refusal["retryable"]), (&json!(429), &json!(true)));
 
@@ -117,19 +109,4 @@ async fn a_job_that_is_slow_to_prepare_holds_up_no_other() {
         fleet.assert_still_serves().await;
     }
     assert!(slow.unread().is_none());
-}
-
-#[tokio::test]
-async fn a_stopping_worker_hands_its_jobs_back() {
-    let mut fleet = Fleet::start(&["--max-concurrency", "1"]).await;
-    let running = fleet.stream(json!({})).await;
-    let call = fleet.engine.next_call().await;
-    let (waiting, _) = queued(&fleet, json!({})).await;
-    fleet.worker.signal("TERM");
-    for mut inbox in [running, waiting] {
-        let error = inbox.rest().await.pop().unwrap();
-        assert_eq!((&error["code"], &error["retryable"]), (&json!(503), &json!(true)));
-    }
-    call.aborted().await;
-    assert!(fleet.worker.exit().await.success());
 }

@@ -1,4 +1,4 @@
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 use inferry_client::Error;
 use inferry_schemas::{Encoding, Event, FinishReason, Job, Logprobs};
 use inferry_testkit::chunk;
@@ -70,29 +70,5 @@ async fn failures_are_typed() {
     assert!(
         matches!(fleet.client().answer(MODEL, &job).await, Err(Error::Job(error)) if error.code == 400)
     );
-    assert!(matches!(answer(MODEL, &"x".repeat(1 << 20)).await, Err(Error::TooLarge { .. })));
-}
-
-#[tokio::test]
-async fn a_lost_frame_is_an_error_and_an_unknown_one_is_not() {
-    let bus = Bus::start().await;
-    let mut jobs = bus.nats.subscribe(COMPLETION).await.unwrap();
-    let mut control = bus.nats.subscribe("control").await.unwrap();
-    let frames = Client::new(bus.nats.clone()).stream(MODEL, &Job::completion("x")).await.unwrap();
-    let reply = jobs.next().await.unwrap().reply.unwrap();
-    for frame in [
-        json!({"type": "start", "seq": 0, "control": "control"}),
-        json!({"type": "ping", "seq": 1, "control": "control"}),
-        json!({"type": "novel", "seq": 1}),
-        json!({"type": "delta", "seq": 2, "index": 0}),
-        json!({"type": "delta", "seq": 4, "index": 0}),
-    ] {
-        bus.nats.publish(reply.clone(), frame.to_string().into()).await.unwrap();
-    }
-    let items: Vec<_> = frames.map_ok(|frame| frame.seq).collect().await;
-    assert!(
-        matches!(items[..], [Ok(0), Ok(1), Ok(2), Err(Error::Gap { seq: 3, .. })]),
-        "{items:?}"
-    );
-    assert_eq!(control.next().await.unwrap().payload, r#"{"op":"cancel"}"#);
+    assert!(matches!(answer(MODEL, &"x".repeat(32 << 20)).await, Err(Error::TooLarge { .. })));
 }

@@ -8,9 +8,15 @@ mod client;
 #[cfg(feature = "demo")]
 mod demo;
 mod discovery;
+mod drain;
 mod faults;
 mod jobs;
+mod moving;
+mod presence;
+mod recovery;
+mod replay;
 mod startup;
+mod uploads;
 
 use inferry_client::Client;
 use inferry_local::NatsServer;
@@ -76,9 +82,47 @@ impl Fleet {
         self.send(&merged(json!({"prompt": "x", "stream": true}), &fields)).await
     }
 
+    /// A queued job shows itself by its first ping.
+    async fn queued(&self, fields: Value) -> (Inbox, Value) {
+        let mut inbox = self.stream(fields).await;
+        let ping = inbox.any_frame().await;
+        assert_eq!((&ping["type"], &ping["seq"]), (&json!("ping"), &json!(0)));
+        (inbox, ping)
+    }
+
+    /// Sends a control message to the subject that `frame` names.
+    async fn control(&self, frame: &Value, body: Value) -> Inbox {
+        self.bus.send(frame["control"].as_str().unwrap(), body.to_string()).await
+    }
+
     async fn cancel(&self, frame: &Value) {
-        let control = frame["control"].as_str().unwrap().to_owned();
-        self.bus.nats.publish(control, r#"{"op":"cancel"}"#.into()).await.unwrap();
+        self.control(frame, json!({"op": "cancel"})).await;
+    }
+
+    async fn replay(&self, frame: &Value, from: u64) -> Inbox {
+        self.control(frame, json!({"op": "replay", "from": from})).await
+    }
+
+    /// Another worker on the same bus, with an engine of its own.
+    async fn add_worker(&self, flags: &[&str]) -> (ScriptedEngine, Process) {
+        let engine = ScriptedEngine::start(script());
+        let worker =
+            self.bus.worker(INFERRY, &[&["--engine", &engine.url()], flags].concat()).await;
+        (engine, worker)
+    }
+
+    /// Waits until the one worker's `field` of `$SRV.STATS` is 0.
+    async fn holds_no(&self, field: &str) {
+        let held = async || {
+            self.bus.request("$SRV.STATS", &json!({})).await["endpoints"][0]["data"][field].take()
+        };
+        let mut every = tokio::time::interval(std::time::Duration::from_millis(100));
+        let emptied = async {
+            while held().await != 0 {
+                every.tick().await;
+            }
+        };
+        inferry_testkit::patiently(field, emptied).await;
     }
 
     /// Runs a job, which must be the engine's next call and must succeed.

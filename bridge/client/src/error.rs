@@ -4,7 +4,7 @@ use inferry_schemas::JobError;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why a job has no whole answer.
+/// Why a job has no whole answer. After failed attempts to recover, it is the last one's cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -19,7 +19,7 @@ pub enum Error {
         model: String,
     },
     /// The job is too large to send.
-    #[error("the job has {size} bytes, and with its headers may have {limit} at most")]
+    #[error("the job has {size} bytes, and may have {limit} at most (413 too_large)")]
     #[non_exhaustive]
     TooLarge {
         /// The job's size in bytes.
@@ -45,7 +45,29 @@ pub enum Error {
     Nats(Cause),
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("no server can be reached")]
+struct Away;
+
 impl Error {
+    /// Whether sending the job again may help.
+    pub(crate) fn is_passing(&self) -> bool {
+        match self {
+            Self::Job(error) => error.retryable,
+            Self::NoWorker { .. } | Self::Silent(_) | Self::Gap { .. } => true,
+            Self::Nats(cause) => cause.is::<Away>(),
+            Self::TooLarge { .. } | Self::Protocol(_) => false,
+        }
+    }
+
+    pub(crate) fn away() -> Self {
+        Self::nats(Away)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::nats("the connection is closed")
+    }
+
     pub(crate) fn protocol(cause: impl Into<Cause>) -> Self {
         Self::Protocol(cause.into())
     }

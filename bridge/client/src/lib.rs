@@ -1,5 +1,8 @@
 //! Submit jobs to a fleet of inferry workers, and read their answers.
 //!
+//! An answer outlives its worker, its engine and a NATS server: the client asks for lost frames
+//! again, or has another worker go on from the last token. The reader sees only a pause.
+//!
 //! ```no_run
 //! use futures_util::TryStreamExt;
 //! use inferry_client::Client;
@@ -25,24 +28,35 @@
 
 #![warn(missing_docs)]
 
+mod attempt;
+mod body;
 mod connect;
 mod error;
 mod frames;
-mod reader;
+mod patience;
+mod publish;
+mod reconnects;
+mod recovery;
+mod seen;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::client::PublishErrorKind;
-use async_nats::{ConnectOptions, HeaderMap, StatusCode};
-use futures_util::StreamExt;
-use inferry_schemas::{Answer, Encoding, ErrorKind, Job, JobError, ServedModel, Subjects};
+use async_nats::connection::State;
+use async_nats::{ConnectOptions, StatusCode};
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt};
+use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects};
 use tokio::time::{Instant, timeout_at};
 
 pub use async_nats;
 pub use error::Error;
 pub use frames::Frames;
 pub use inferry_schemas as schemas;
+use reconnects::Reconnects;
+use recovery::Recovery;
 
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 /// How long [`Client::models`] waits for the first worker, and then for each further one.
 const FIRST_MODEL_WAIT: Duration = Duration::from_secs(2);
 const NEXT_MODEL_WAIT: Duration = Duration::from_millis(200);
@@ -53,12 +67,22 @@ pub struct Client {
     nats: async_nats::Client,
     subjects: Subjects,
     encoding: Encoding,
+    patience: Duration,
+    admission_patience: Duration,
+    reconnects: Arc<Reconnects>,
 }
 
 impl Client {
     /// A client on a connection of your own, with whatever credentials and TLS it has.
     pub fn new(nats: async_nats::Client) -> Self {
-        Self { nats, subjects: Subjects::default(), encoding: Encoding::default() }
+        Self {
+            reconnects: Arc::new(Reconnects::new(&nats)),
+            nats,
+            subjects: Subjects::default(),
+            encoding: Encoding::default(),
+            patience: DEFAULT_PATIENCE,
+            admission_patience: DEFAULT_PATIENCE,
+        }
     }
 
     /// A client on a new connection, with [`Self::connect_options`]. `url` is one server or
@@ -95,18 +119,30 @@ impl Client {
         Self { encoding, ..self }
     }
 
+    /// How long an answer that has started may wait for a worker or a NATS server to go on with.
+    /// The default is 30 s. Time in a worker's queue does not count, and each token resets it.
+    #[must_use]
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// The same, before `start`: how long to retry a full fleet, a silent worker or a NATS outage.
+    /// The default is 30 s. A model that nobody serves fails at once.
+    #[must_use]
+    pub fn with_admission_patience(self, admission_patience: Duration) -> Self {
+        Self { admission_patience, ..self }
+    }
+
     /// Submits a job and streams its frames, whatever its `stream` field says.
     ///
     /// # Errors
-    /// If the job can't be published. A refusal comes as the stream's first item.
+    /// If the job is over 32 MiB or can't be published. A refusal comes as the stream's first item.
     pub async fn stream(&self, model: &str, job: &Job) -> Result<Frames, Error> {
-        let body = streaming_body(job)?;
-        let mut headers = HeaderMap::new();
-        if self.encoding != Encoding::default() {
-            headers.insert("Accept", self.encoding.media_type());
-        }
-        let inbox = self.request(self.subjects.job(job.kind(), model), headers, body).await?;
-        Ok(reader::spawn(self, inbox, model))
+        let (reader, frames) = frames::channel();
+        let mut recovery = Recovery::new(self, model, job, reader)?;
+        let inbox = recovery.send_at_once().await?;
+        tokio::spawn(recovery.run(inbox));
+        Ok(frames)
     }
 
     /// Submits a job and folds its frames, so the answer may be larger than one NATS message.
@@ -123,7 +159,7 @@ impl Client {
     /// # Errors
     /// If the question can't be published.
     pub async fn models(&self) -> Result<Vec<ServedModel>, Error> {
-        let mut inbox = self.request(self.subjects.models(), HeaderMap::new(), Vec::new()).await?;
+        let mut inbox = self.request(self.subjects.models(), Bytes::new()).await?;
         let mut served: Vec<ServedModel> = Vec::new();
         let last_call = Instant::now() + FIRST_MODEL_WAIT;
         let mut deadline = last_call;
@@ -137,37 +173,22 @@ impl Client {
         Ok(served)
     }
 
-    async fn request(
-        &self,
-        subject: String,
-        headers: HeaderMap,
-        body: Vec<u8>,
-    ) -> Result<async_nats::Subscriber, Error> {
-        let address = self.nats.new_inbox();
-        let inbox = self.nats.subscribe(address.clone()).await.map_err(Error::nats)?;
-        let (size, limit) = (body.len(), self.nats.max_payload());
-        match self.nats.publish_with_reply_and_headers(subject, address, headers, body.into()).await
-        {
-            Ok(()) => Ok(inbox),
-            Err(error) if error.kind() == PublishErrorKind::MaxPayloadExceeded => {
-                Err(Error::TooLarge { size, limit })
-            }
-            Err(error) => Err(Error::nats(error)),
-        }
+    /// Whether a job's silence means that nobody serves `model`. An old server gives no "no
+    /// responders" across accounts, and only there is it right to go by who answers.
+    async fn hides_absence_of(&self, model: &str) -> bool {
+        let nobody = self.request(self.subjects.control("nobody", "none"), Bytes::new()).await;
+        let (Ok(mut nobody), Ok(served)) = (nobody, self.models().await) else { return false };
+        nobody.next().now_or_never().is_none()
+            && !served.is_empty()
+            && served.iter().all(|served| served.model != model)
     }
-}
 
-fn streaming_body(job: &Job) -> Result<Vec<u8>, Error> {
-    let mut body = serde_json::to_value(job).map_err(Error::protocol)?;
-    // JSON has no NaN. It is written as null, which a worker would read as unset.
-    let mut fields = body.as_object().into_iter().flatten();
-    if let Some((name, _)) =
-        fields.find(|(name, value)| value.is_null() && !job.other.contains_key(*name))
-    {
-        let error =
-            JobError::new(ErrorKind::InvalidJob, format!("{name}: must be a finite number"));
-        return Err(error.with_param(name).into());
+    fn is_connected(&self) -> bool {
+        self.nats.connection_state() == State::Connected
     }
-    body["stream"] = true.into();
-    serde_json::to_vec(&body).map_err(Error::protocol)
+
+    /// Whether a worker that does not answer may just have lost the same server.
+    fn is_unsettled(&self) -> bool {
+        !self.is_connected() || self.reconnects.is_recent()
+    }
 }

@@ -7,9 +7,11 @@ use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore, SemaphorePermit
 
 use crate::Config;
 
-const MAX_JOB_BYTES: usize = 32 << 20;
 /// The bodies of all jobs that have not started yet.
 const MAX_WAITING_BYTES: usize = 256 << 20;
+/// Jobs that found the queue full, and are looking for another worker.
+const MAX_OVERFLOW_JOBS: usize = 1024;
+const MAX_OVERFLOW_BYTES: usize = 64 << 20;
 /// A job this small takes a few milliseconds to tokenize.
 const SMALL_JOB_BYTES: usize = 16 << 10;
 
@@ -18,7 +20,10 @@ pub(crate) type Slot = OwnedSemaphorePermit;
 
 pub(crate) struct Admission {
     slots: Arc<Semaphore>,
+    /// Has a clone for each live job that waits for a slot.
+    waiters: Arc<()>,
     jobs: Semaphore,
+    overflow_bytes: Semaphore,
     waiting_bytes: Semaphore,
     small_job_threads: Arc<Semaphore>,
     large_job_threads: Arc<Semaphore>,
@@ -44,6 +49,8 @@ impl Admission {
             std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
         Self {
             slots: Arc::new(Semaphore::new(slots)),
+            waiters: Arc::default(),
+            overflow_bytes: Semaphore::new(MAX_OVERFLOW_BYTES),
             jobs: Semaphore::new(slots + config.max_queue as usize),
             waiting_bytes: Semaphore::new(MAX_WAITING_BYTES),
             small_job_threads: Arc::new(Semaphore::new(threads)),
@@ -51,20 +58,43 @@ impl Admission {
         }
     }
 
-    pub fn enter(&self, job_bytes: usize) -> Result<Ticket<'_>, JobError> {
-        if job_bytes > MAX_JOB_BYTES {
-            let message = format!("a job may have {MAX_JOB_BYTES} bytes at most, not {job_bytes}");
-            return Err(JobError::new(ErrorKind::TooLarge, message));
-        }
-        match (self.jobs.try_acquire(), self.waiting_bytes.try_acquire_many(job_bytes as u32)) {
-            (Ok(job), Ok(bytes)) => Ok(Ticket { _job: job, waiting_bytes: Some(bytes) }),
-            _ => Err(JobError::new(ErrorKind::Overloaded, "the worker's queue is full: retry")),
-        }
+    /// `None` if the queue is full.
+    pub fn enter(&self, job_bytes: usize) -> Option<Ticket<'_>> {
+        let bytes = self.waiting_bytes.try_acquire_many(job_bytes.try_into().ok()?).ok()?;
+        Some(Ticket { _job: self.jobs.try_acquire().ok()?, waiting_bytes: Some(bytes) })
+    }
+
+    /// Room for a job with no ticket, while it looks for another worker.
+    pub fn hold_overflow(&self, job_bytes: usize) -> Option<SemaphorePermit<'_>> {
+        let cost = job_bytes.max(MAX_OVERFLOW_BYTES / MAX_OVERFLOW_JOBS);
+        self.overflow_bytes.try_acquire_many(cost.try_into().ok()?).ok()
     }
 
     /// Waits for a free slot, first come first served.
     pub async fn slot(&self) -> Result<Slot, JobError> {
+        let _waiting = Arc::clone(&self.waiters);
         Arc::clone(&self.slots).acquire_owned().await.map_err(closed)
+    }
+
+    /// Waits for a slot that no live job wants, here or at a peer that has asked.
+    #[expect(dead_code)]
+    pub async fn spare_slot(&self) -> Result<Slot, JobError> {
+        loop {
+            let slot = Arc::clone(&self.slots).acquire_owned().await.map_err(closed)?;
+            if Arc::strong_count(&self.waiters) == 1 {
+                return Ok(slot);
+            }
+            drop(slot);
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub fn try_slot(&self) -> Option<Slot> {
+        Arc::clone(&self.slots).try_acquire_owned().ok()
+    }
+
+    pub fn free_slots(&self) -> usize {
+        self.slots.available_permits()
     }
 
     /// Waits for a thread to prepare a job on. Small jobs don't wait for large ones.

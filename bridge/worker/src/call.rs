@@ -27,6 +27,10 @@ impl Call {
     /// Runs the choice to its end, or until `cancel` fires. Dropping the future aborts the call.
     pub async fn run(self, cancel: AbortRegistration) -> Result<Usage, JobError> {
         let mut choice = self.plan.choice(self.index, self.reply.max_frame_bytes());
+        if choice.is_finished() {
+            // It ended in an earlier attempt.
+            return Ok(choice.usage());
+        }
         let steps = self.engine.generate(self.plan.generation(self.index));
         let mut steps = Abortable::new(steps, cancel);
         loop {

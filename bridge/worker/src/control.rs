@@ -1,72 +1,101 @@
-//! Routes control messages, from the worker's one subscription to the job that they name.
+//! Control messages, from the worker's one subscription to the job whose secret they name.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use inferry_schemas::{Control, Subjects};
-use tokio::sync::mpsc;
+use async_nats::{Message, StatusCode, Subject};
+use inferry_schemas::{Control, ErrorKind, JobError};
+use tokio::time::Instant;
 
-/// Control messages that may wait for one job. More are dropped.
-const BACKLOG: usize = 8;
+use crate::caller::Caller;
+use crate::history::Budget;
+use crate::reply::Reply;
+use crate::{Shared, lock, moving};
 
-#[derive(Default)]
-pub(crate) struct Controls(Mutex<Routes>);
+/// How long a job's control subject works once the job has ended or moved.
+const LINGER: Duration = Duration::from_secs(10);
+/// A control message is a few dozen bytes.
+const MAX_CONTROL_BYTES: usize = 4096;
+
+#[derive(Clone)]
+pub(crate) enum Route {
+    Here(Arc<Reply>),
+    /// To this slot of another worker.
+    Moved(Subject),
+}
+
+pub(crate) struct Controls {
+    pub budget: Arc<Budget>,
+    routes: Mutex<Routes>,
+}
 
 #[derive(Default)]
 struct Routes {
-    by_subject: HashMap<String, mpsc::Sender<Control>>,
-    closed: bool,
-}
-
-/// One job's end of the routing.
-pub(crate) struct Mailbox {
-    controls: Arc<Controls>,
-    subject: String,
-    messages: mpsc::Receiver<Control>,
+    by_secret: HashMap<String, Route>,
+    /// Oldest first.
+    lingering: VecDeque<(Instant, String)>,
 }
 
 impl Controls {
-    pub fn open_mailbox(self: &Arc<Self>, subjects: &Subjects, worker: &str) -> Mailbox {
-        let subject = subjects.control(worker, &uuid::Uuid::new_v4().simple().to_string());
-        let (sender, messages) = mpsc::channel(BACKLOG);
-        let mut routes = self.routes();
-        if !routes.closed {
-            routes.by_subject.insert(subject.clone(), sender);
-        }
-        Mailbox { controls: Arc::clone(self), subject, messages }
+    pub fn new(budget: Budget) -> Self {
+        Self { budget: Arc::new(budget), routes: Mutex::default() }
     }
 
-    pub fn deliver(&self, message: &async_nats::Message) {
-        if let Some(job) = self.routes().by_subject.get(message.subject.as_str())
-            && let Ok(control) = serde_json::from_slice(&message.payload)
+    pub fn open(&self, secret: &str, reply: &Arc<Reply>) {
+        lock(&self.routes).by_secret.insert(secret.to_owned(), Route::Here(Arc::clone(reply)));
+    }
+
+    /// Keeps `route` for a while, in place of the job's own.
+    pub fn close(&self, secret: String, route: Option<Route>) {
+        let mut routes = lock(&self.routes);
+        if routes.by_secret.remove(&secret).is_some()
+            && let Some(route) = route
         {
-            let _ = job.try_send(control);
+            routes.by_secret.insert(secret.clone(), route);
+            routes.lingering.push_back((Instant::now() + LINGER, secret));
+        }
+        drop(routes);
+        self.expire();
+    }
+
+    pub fn expire(&self) {
+        let (mut routes, now) = (lock(&self.routes), Instant::now());
+        while let Some((_, secret)) =
+            routes.lingering.pop_front_if(|(end, _)| *end <= now || self.budget.is_tight())
+        {
+            routes.by_secret.remove(&secret);
         }
     }
-
-    /// Tells every job, later ones too, that the worker is stopping.
-    pub fn close(&self) {
-        *self.routes() = Routes { closed: true, ..Routes::default() };
-    }
-
-    fn routes(&self) -> MutexGuard<'_, Routes> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
-impl Mailbox {
-    pub fn subject(&self) -> &str {
-        &self.subject
-    }
-
-    /// `None` once the worker is stopping.
-    pub async fn next(&mut self) -> Option<Control> {
-        self.messages.recv().await
-    }
+fn parse(body: &[u8]) -> Option<Control> {
+    // serde would also take a list of the fields.
+    let is_object = body.trim_ascii_start().starts_with(b"{");
+    (is_object && body.len() <= MAX_CONTROL_BYTES).then(|| serde_json::from_slice(body).ok())?
 }
 
-impl Drop for Mailbox {
-    fn drop(&mut self) {
-        self.controls.routes().by_subject.remove(&self.subject);
+pub(crate) fn deliver(shared: &Shared, message: Message) {
+    let route = lock(&shared.controls.routes).by_secret.get(crate::secret(&message)).cloned();
+    if message.status == Some(StatusCode::NO_RESPONDERS) {
+        if let Some(Route::Here(reply)) = route {
+            reply.presence.note_unheard();
+        }
+        return;
+    }
+    let Some(control) = parse(&message.payload) else { return };
+    match (route, control, Caller::of(&message, &shared.nats, &shared.config.subjects)) {
+        (Some(Route::Moved(slot)), _, asker) => moving::forward(shared, slot, message, asker),
+        (Some(Route::Here(reply)), Control::Cancel, _) => reply.presence.cancel(),
+        (Some(Route::Here(reply)), Control::Renew, _) => reply.presence.renew(),
+        (Some(Route::Here(reply)), Control::Replay { from }, Some(asker)) => {
+            shared.errand(async move { reply.replay(from, asker).await });
+        }
+        (None, Control::Replay { from }, Some(asker)) => {
+            let message = "the job is unknown here, or ended too long ago: use `resume`";
+            let error = JobError::new(ErrorKind::ReplayGone, message);
+            shared.errand(async move { asker.refuse(from, &error).await });
+        }
+        _ => {}
     }
 }

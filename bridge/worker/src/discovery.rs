@@ -3,18 +3,17 @@
 //! async-nats has a service API, but it counts a request only through its one `respond`, which
 //! can't stream and drops an error's body.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use inferry_schemas::{JobError, JobKind, ServedModel, Subjects};
 use inferry_text::Model;
 use serde_json::{Value, json};
 
-use crate::{QUEUE_GROUP, Shared, reply};
+use crate::caller::Caller;
+use crate::{QUEUE_GROUP, Shared, lock};
 
 const SERVICE: &str = "inferry";
-/// Jobs and cancels wait while an answer is published, so one that is held up is dropped.
-const PATIENCE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Discovery {
     served: ServedModel,
@@ -61,9 +60,13 @@ impl Discovery {
         service.chain([self.models_subject.clone()]).collect()
     }
 
+    pub fn job_subjects(&self) -> impl Iterator<Item = (JobKind, &str)> {
+        self.endpoints.iter().map(|endpoint| (endpoint.kind, endpoint.subject.as_str()))
+    }
+
     pub fn record(&self, kind: JobKind, elapsed: Duration, error: Option<&JobError>) {
         for endpoint in self.endpoints.iter().filter(|endpoint| endpoint.kind == kind) {
-            let mut stats = endpoint.stats.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut stats = lock(&endpoint.stats);
             stats.jobs += 1;
             stats.nanoseconds = stats.nanoseconds.saturating_add(elapsed.as_nanos() as u64);
             if let Some(error) = error {
@@ -74,7 +77,7 @@ impl Discovery {
         }
     }
 
-    fn describe(&self, subject: &str) -> Value {
+    fn describe(&self, subject: &str, holdings: impl Fn() -> Value) -> Value {
         let Some(verb) = subject.strip_prefix("$SRV.").and_then(|rest| rest.split('.').next())
         else {
             return json!(self.served);
@@ -93,7 +96,7 @@ impl Discovery {
             }
             "STATS" => {
                 body["started"] = self.started.as_str().into();
-                body["endpoints"] = self.endpoints.iter().map(Endpoint::stats).collect();
+                body["endpoints"] = self.endpoints.iter().map(|it| it.stats(holdings())).collect();
             }
             _ => {}
         }
@@ -106,8 +109,8 @@ impl Endpoint {
         json!({"name": self.kind.as_str(), "subject": self.subject, "queue_group": QUEUE_GROUP})
     }
 
-    fn stats(&self) -> Value {
-        let stats = self.stats.lock().unwrap_or_else(PoisonError::into_inner);
+    fn stats(&self, holdings: Value) -> Value {
+        let stats = lock(&self.stats);
         // Go's clients read these as signed.
         let nanoseconds = i64::try_from(stats.nanoseconds).unwrap_or(i64::MAX).unsigned_abs();
         let mut body = self.info();
@@ -116,13 +119,24 @@ impl Endpoint {
         body["last_error"] = stats.last_error.as_str().into();
         body["processing_time"] = nanoseconds.into();
         body["average_processing_time"] = nanoseconds.checked_div(stats.jobs).unwrap_or(0).into();
+        body["data"] = holdings;
         body
     }
 }
 
-pub(crate) async fn answer(shared: &Shared, inquiry: async_nats::Message) {
-    if let Some(subject) = reply::address(&inquiry, &shared.config.subjects) {
-        let body = shared.discovery.describe(&inquiry.subject).to_string();
-        let _ = tokio::time::timeout(PATIENCE, shared.nats.publish(subject, body.into())).await;
+/// What the worker holds now.
+fn holdings(shared: &Shared) -> Value {
+    json!({
+        "slots_busy": shared.config.max_concurrency as usize - shared.admission.free_slots(),
+        "jobs": shared.jobs.len(),
+        "replay_bytes": shared.controls.budget.used(),
+        "upload_bytes": shared.uploads.held_bytes(),
+    })
+}
+
+pub(crate) fn answer(shared: &Shared, inquiry: &async_nats::Message) {
+    if let Some(asker) = Caller::of(inquiry, &shared.nats, &shared.config.subjects) {
+        let body = shared.discovery.describe(&inquiry.subject, || holdings(shared)).to_string();
+        shared.errand(async move { asker.publish(body.into(), None).await });
     }
 }

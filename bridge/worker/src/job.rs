@@ -3,67 +3,104 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::Message;
-use inferry_schemas::{ErrorKind, Event, Job, JobError, JobKind, Start, Usage};
-use inferry_text::{invalid, whole_in};
+use async_nats::{Message, Subject};
+use inferry_schemas::{Event, Job, JobError, JobKind, Start, Usage};
+use inferry_text::{Plan, invalid, whole_in};
+use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use crate::reply::{self, Reply};
+use crate::admission::Slot;
+use crate::caller::Caller;
+use crate::control::Route;
+use crate::history::History;
+use crate::queue::{self, Turn};
+use crate::reply::{Outlet, Reply};
+use crate::stream::Stream;
 use crate::watch::Watch;
+use crate::whole::Whole;
 use crate::{Shared, choices};
 
 /// Nothing can cancel a job without `stream`, so it must end by itself.
 const WHOLE_ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_JOB_ID_BYTES: usize = 256;
 
-/// The task that serves a message. `None` if there is nowhere to answer.
-pub(crate) fn accept(
-    shared: &Arc<Shared>,
-    kind: JobKind,
-    message: Message,
-) -> Option<impl Future<Output = ()> + use<>> {
-    let subjects = &shared.config.subjects;
-    let Some(address) = reply::address(&message, subjects) else {
-        tracing::warn!("dropped a job whose reply subject is missing or not allowed");
-        return None;
+/// A job as it came, which is kept until it starts in case it has to move.
+pub(crate) struct Arrival {
+    pub kind: JobKind,
+    pub message: Message,
+    /// The last token of its control subject.
+    pub secret: String,
+    /// At the first worker that had it.
+    pub arrived: Instant,
+}
+
+enum Ending {
+    Done(Usage),
+    /// To this slot of another worker.
+    Moved(Subject),
+}
+
+impl Arrival {
+    pub fn new(kind: JobKind, message: Message) -> Self {
+        Self { kind, message, secret: crate::new_secret(), arrived: Instant::now() }
+    }
+}
+
+/// Starts the task that serves a job. One that a peer has sent brings its `slot`.
+pub(crate) fn accept(shared: &Arc<Shared>, job: Arrival, slot: Option<Slot>) {
+    let Some(caller) = Caller::of(&job.message, &shared.nats, &shared.config.subjects) else {
+        return tracing::warn!("dropped a job whose reply subject is missing or not allowed");
     };
-    let mailbox = shared.controls.open_mailbox(subjects, &shared.id);
-    let reply = Reply::new(shared.nats.clone(), address, &message);
-    let mut watch = Watch::new(reply, mailbox, shared.config.engine_timeout);
-    let shared = Arc::clone(shared);
+    let (kind, secret) = (job.kind, job.secret.clone());
+    let outlet = if Job::asks_to_stream(&job.message.payload) {
+        let control = shared.config.subjects.control(&shared.id, &secret).into();
+        let history = History::new(Arc::clone(&shared.controls.budget));
+        Outlet::Stream(Stream::new(caller, control, history))
+    } else {
+        Outlet::Whole(Whole::new(caller))
+    };
+    let reply = Arc::new(Reply::new(shared.nats.clone(), outlet));
+    if reply.streams() {
+        shared.controls.open(&secret, &reply);
+    }
+    let mut watch = Watch::new(shared, Arc::clone(&reply), job.arrived);
     let span = tracing::info_span!("job", kind = kind.as_str(), id = tracing::field::Empty);
-    let task = async move {
-        let outcome = run(&shared, kind, message, &mut watch).await;
-        let elapsed = watch.elapsed();
-        let outcome = watch.reply().close(outcome).await;
-        shared.discovery.record(kind, elapsed, outcome.as_ref().err());
-        log(&outcome, elapsed);
+    let task = |shared: Arc<Shared>| async move {
+        let route = match run(&shared, job, slot, &mut watch).await {
+            Ok(Ending::Moved(slot)) => {
+                tracing::debug!("moved to another worker");
+                Route::Moved(slot)
+            }
+            Ok(Ending::Done(usage)) => close(&shared, kind, &watch, Ok(usage)).await,
+            Err(error) => close(&shared, kind, &watch, Err(error)).await,
+        };
+        shared.controls.close(secret, reply.presence.is_announced().then_some(route));
     };
-    Some(task.instrument(span))
+    shared.jobs.spawn(task(Arc::clone(shared)).instrument(span));
 }
 
 async fn run(
     shared: &Shared,
-    kind: JobKind,
-    message: Message,
+    job: Arrival,
+    slot: Option<Slot>,
     watch: &mut Watch,
-) -> Result<Usage, JobError> {
-    let (admission, body) = (&shared.admission, message.payload);
-    let mut ticket = admission.enter(body.len())?;
-    let lane = watch.through_cancel(admission.lane(body.len())).await?;
-    let mut job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
-    let id = id(&job, kind)?;
-    job.job_id = Some(id.clone());
-    Span::current().record("id", id.as_str());
-    watch.set_timeout(timeout(&job, watch.reply().streams())?);
-
-    let model = Arc::clone(&shared.model);
-    let plan = watch.through_cancel(lane.run(move || model.plan(kind, &job))).await?;
-    drop(lane);
-    if !shared.engine.is_available() {
-        return Err(JobError::new(ErrorKind::EngineLost, "the worker has no healthy engine"));
-    }
-    let slot = watch.unless_cancelled(admission.slot()).await?;
+) -> Result<Ending, JobError> {
+    let reply = Arc::clone(watch.reply());
+    let Some(mut ticket) = shared.admission.enter(job.message.length) else {
+        drop(slot);
+        let moving = Box::pin(queue::overflow(shared, &job, &reply));
+        return watch.through_cancel(moving).await.map(Ending::Moved);
+    };
+    // Boxed, so that a running job does not keep the room that these needed.
+    let (id, plan) = Box::pin(prepare(shared, &job, watch)).await?;
+    let slot = match slot {
+        Some(slot) => Some(slot),
+        None => match watch.unless_cancelled(Box::pin(queue::turn(shared, &job, &reply))).await? {
+            Some(Turn::Moved(slot)) => return Ok(Ending::Moved(slot)),
+            Some(Turn::Here(slot)) => Some(slot),
+            None => None,
+        },
+    };
     ticket.leave_queue();
 
     let mut start = Start::default();
@@ -71,10 +108,46 @@ async fn run(
     start.model = shared.model.name().to_owned();
     start.fingerprint = shared.model.fingerprint().to_owned();
     start.worker.clone_from(&shared.id);
-    start.control = watch.control_subject().to_owned();
+    start.control = shared.config.subjects.control(&shared.id, &job.secret);
     start.warnings = plan.warnings().to_vec();
-    watch.reply().send(Event::Start(start)).await?;
-    choices::run(shared, plan, slot, watch).await
+    drop(job);
+    reply.send(Event::Start(start)).await?;
+    watch.note_start();
+    choices::run(shared, plan, slot, watch).await.map(Ending::Done)
+}
+
+/// Parses, checks and tokenizes the job, and sets its time limits. Returns its id too.
+async fn prepare(
+    shared: &Shared,
+    arrival: &Arrival,
+    watch: &mut Watch,
+) -> Result<(String, Plan), JobError> {
+    let (kind, body) = (arrival.kind, arrival.message.payload.clone());
+    let lane = watch.through_cancel(shared.admission.lane(body.len())).await?;
+    let mut job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
+    let id = id(&job, kind)?;
+    job.job_id = Some(id.clone());
+    Span::current().record("id", id.as_str());
+    watch.reply().presence.set_lease(duration("lease_ms", job.lease_ms)?);
+    let default = (!watch.reply().streams()).then_some(WHOLE_ANSWER_TIMEOUT);
+    watch.set_timeout(duration("timeout_ms", job.timeout_ms)?.or(default));
+
+    let model = Arc::clone(&shared.model);
+    Ok((id, watch.through_cancel(lane.run(move || model.plan(kind, &job))).await?))
+}
+
+/// Sends the last frame, and counts and logs the job.
+async fn close(
+    shared: &Shared,
+    kind: JobKind,
+    watch: &Watch,
+    outcome: Result<Usage, JobError>,
+) -> Route {
+    let elapsed = watch.elapsed();
+    let outcome = watch.reply().close(outcome).await;
+    shared.discovery.record(kind, elapsed, outcome.as_ref().err());
+    log(&outcome, elapsed);
+    Route::Here(Arc::clone(watch.reply()))
 }
 
 fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {
@@ -89,10 +162,8 @@ fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {
     }
 }
 
-fn timeout(job: &Job, streams: bool) -> Result<Option<Duration>, JobError> {
-    let asked = whole_in("timeout_ms", job.timeout_ms, 1..=u32::MAX)?;
-    let default = (!streams).then_some(WHOLE_ANSWER_TIMEOUT);
-    Ok(asked.map(|ms| Duration::from_millis(ms.into())).or(default))
+fn duration(field: &str, ms: Option<i64>) -> Result<Option<Duration>, JobError> {
+    Ok(whole_in(field, ms, 1..=u32::MAX)?.map(|ms| Duration::from_millis(ms.into())))
 }
 
 fn log(outcome: &Result<Usage, JobError>, elapsed: Duration) {

@@ -2,32 +2,45 @@
 
 mod admission;
 mod call;
+mod caller;
 mod choices;
 mod control;
 mod discovery;
+mod dispatch;
+mod history;
 mod job;
+mod moving;
+mod peers;
+mod presence;
+mod queue;
 mod reply;
+mod serve;
+mod stream;
+mod uploads;
 mod watch;
+mod whole;
 
-use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use async_nats::{Message, SubscribeError, Subscriber};
-use futures_util::StreamExt;
-use futures_util::stream::SelectAll;
+use async_nats::Message;
 use inferry_engine::Engine;
-use inferry_schemas::{JobKind, Subjects};
+use inferry_schemas::{JobError, Subjects};
 use inferry_text::Model;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use admission::Admission;
 use control::Controls;
 use discovery::Discovery;
+use history::Budget;
+use peers::Peers;
+pub use serve::Worker;
+use uploads::Uploads;
 
 const QUEUE_GROUP: &str = "inferry";
-/// How long a stopping worker tries to get its last frames out.
-const FAREWELL: Duration = Duration::from_secs(3);
+/// Answers to control messages, parts and peers that wait to be published. More are dropped.
+const MAX_ERRANDS: usize = 16_384;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -38,6 +51,25 @@ pub struct Config {
     pub max_queue: u32,
     /// How long a running job may go without a token.
     pub engine_timeout: Duration,
+    /// How long a draining worker lets its jobs run.
+    pub drain_timeout: Duration,
+    /// The bytes kept for `replay`, of one job and of all.
+    pub replay_job_bytes: usize,
+    pub replay_bytes: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            subjects: Subjects::default(),
+            max_concurrency: 256,
+            max_queue: 4096,
+            engine_timeout: Duration::from_secs(120),
+            drain_timeout: Duration::from_secs(30),
+            replay_job_bytes: 16 << 20,
+            replay_bytes: 256 << 20,
+        }
+    }
 }
 
 /// What every job of a worker uses.
@@ -48,88 +80,59 @@ struct Shared {
     model: Arc<Model>,
     config: Config,
     admission: Admission,
-    controls: Arc<Controls>,
+    controls: Controls,
+    uploads: Uploads,
+    peers: Peers,
     discovery: Discovery,
+    jobs: TaskTracker,
+    errands: TaskTracker,
+    /// Fires when the jobs that are left must be handed back.
+    stopping: CancellationToken,
 }
 
-pub struct Worker {
-    shared: Arc<Shared>,
-    chats: Subscriber,
-    completions: Subscriber,
-    control: Subscriber,
-    inquiries: SelectAll<Subscriber>,
-}
-
-impl Worker {
-    pub async fn subscribe(
+impl Shared {
+    fn new(
         nats: async_nats::Client,
         engine: Arc<dyn Engine>,
         model: Model,
         config: Config,
-    ) -> Result<Self, SubscribeError> {
-        let id = uuid::Uuid::new_v4().simple().to_string();
-        let subjects = &config.subjects;
-        let jobs =
-            |kind| nats.queue_subscribe(subjects.job(kind, model.name()), QUEUE_GROUP.into());
-        let control = nats.subscribe(subjects.control(&id, "*")).await?;
-        let (chats, completions) = (jobs(JobKind::Chat).await?, jobs(JobKind::Completion).await?);
-        // Last, so that a worker that can be found can also be reached.
-        let discovery = Discovery::new(&id, &model, subjects);
-        let mut inquiries = SelectAll::new();
-        for subject in discovery.subjects() {
-            inquiries.push(nats.subscribe(subject).await?);
-        }
-        let shared = Shared {
+    ) -> Self {
+        let id = new_secret();
+        Self {
+            admission: Admission::new(&config),
+            controls: Controls::new(Budget::new(config.replay_job_bytes, config.replay_bytes)),
+            uploads: Uploads::default(),
+            peers: Peers::new(&config.subjects, model.name(), &id),
+            discovery: Discovery::new(&id, &model, &config.subjects),
+            jobs: TaskTracker::new(),
+            errands: TaskTracker::new(),
+            stopping: CancellationToken::new(),
             id,
             nats,
             engine,
             model: Arc::new(model),
-            admission: Admission::new(&config),
             config,
-            controls: Arc::default(),
-            discovery,
-        };
-        Ok(Self { shared: Arc::new(shared), chats, completions, control, inquiries })
-    }
-
-    /// Serves until `stop` resolves, and then ends the running jobs with a retryable error.
-    pub async fn serve(mut self, stop: impl Future<Output = ()>) {
-        let (shared, jobs) = (&self.shared, TaskTracker::new());
-        let accept = |kind, message: Message| {
-            if let Some(job) = job::accept(shared, kind, message) {
-                jobs.spawn(job);
-            }
-        };
-        let (model, fingerprint) = (shared.model.name(), shared.model.fingerprint());
-        tracing::info!(model, fingerprint, worker = shared.id, "ready");
-
-        let mut stop = pin!(stop);
-        loop {
-            tokio::select! {
-                () = &mut stop => break,
-                Some(message) = self.chats.next() => accept(JobKind::Chat, message),
-                Some(message) = self.completions.next() => accept(JobKind::Completion, message),
-                Some(message) = self.control.next() => shared.controls.deliver(&message),
-                Some(message) = self.inquiries.next() => discovery::answer(shared, message).await,
-            }
         }
-
-        tracing::info!(jobs = jobs.len(), "stopping");
-        shared.controls.close();
-        let farewell = async {
-            // Jobs that are already on their way here get the same error.
-            for (kind, mut subscription) in
-                [(JobKind::Chat, self.chats), (JobKind::Completion, self.completions)]
-            {
-                let _ = subscription.drain().await;
-                while let Some(message) = subscription.next().await {
-                    accept(kind, message);
-                }
-            }
-            jobs.close();
-            jobs.wait().await;
-            let _ = shared.nats.flush().await;
-        };
-        let _ = tokio::time::timeout(FAREWELL, farewell).await;
     }
+
+    /// Publishes without holding up the messages that come in. Whoever asked will ask again if it
+    /// fails, as after any loss on the bus.
+    fn errand(&self, publishing: impl Future<Output = Result<(), JobError>> + Send + 'static) {
+        if self.errands.len() < MAX_ERRANDS {
+            self.errands.spawn(publishing);
+        }
+    }
+}
+
+/// A subject token that can't be guessed.
+fn new_secret() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+fn secret(message: &Message) -> &str {
+    message.subject.rsplit('.').next().unwrap_or_default()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

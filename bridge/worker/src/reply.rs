@@ -1,79 +1,58 @@
 //! A job's events on their way to its caller: as frames, or folded into one `result`.
 
-use std::time::Duration;
-
-use async_nats::{HeaderMap, Message, PublishError, Subject};
-use inferry_schemas::{
-    Done, Encoding, ErrorKind, Event, Fold, Frame, Job, JobError, Ping, Subjects, Usage,
-};
-use tokio::sync::Mutex;
+use async_nats::Subject;
+use inferry_schemas::{Done, ErrorKind, Event, JobError, Usage};
+use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
-/// A publish waits while the connection's queue is full. A dead server must not hold an engine call.
-const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
-/// Left free in each message, for the headers that an account import adds.
-const HEADER_ROOM: usize = 4096;
-/// The server closes a connection that sends a line of over 4,096 bytes.
-const MAX_ADDRESS_BYTES: usize = 2048;
-const MAX_HEADER_CHARS: usize = 200;
+use crate::caller::Caller;
+use crate::presence::Presence;
+use crate::stream::Stream;
+use crate::whole::Whole;
 
-/// The message's reply subject, unless it would make this worker publish where a caller may not.
-pub(crate) fn address(message: &Message, subjects: &Subjects) -> Option<Subject> {
-    message.reply.clone().filter(|subject| {
-        let is_ours =
-            subject.strip_prefix(subjects.prefix()).is_some_and(|rest| rest.starts_with('.'));
-        !is_ours && !subject.starts_with('$') && subject.len() <= MAX_ADDRESS_BYTES
-    })
+/// `replay` messages that may wait for one job. More are dropped.
+const MAX_REPLAYS: usize = 8;
+
+pub(crate) fn max_frame_bytes(nats: &async_nats::Client) -> usize {
+    inferry_schemas::max_body_bytes(nats.max_payload())
 }
 
-async fn in_time(sending: impl Future<Output = Result<(), PublishError>>) -> Result<(), JobError> {
-    let cause = match tokio::time::timeout(PUBLISH_TIMEOUT, sending).await {
-        Ok(Ok(())) => return Ok(()),
-        Ok(Err(error)) => error.to_string(),
-        Err(elapsed) => elapsed.to_string(),
-    };
-    Err(JobError::new(ErrorKind::WorkerUnavailable, format!("the worker can't publish: {cause}")))
+pub(crate) fn too_large(nats: &async_nats::Client, what: &str, advice: &str) -> JobError {
+    let limit = nats.max_payload();
+    let message =
+        format!("{what} does not fit the NATS server's max_payload of {limit} bytes: {advice}");
+    JobError::new(ErrorKind::TooLarge, message)
+}
+
+pub(crate) enum Outlet {
+    Stream(Stream),
+    Whole(Whole),
 }
 
 pub(crate) struct Reply {
     nats: async_nats::Client,
-    subject: Subject,
-    encoding: Encoding,
     streams: bool,
     /// Held while a frame is published, so that `seq` is the order on the wire.
     progress: Mutex<Progress>,
+    replays: Semaphore,
+    pub presence: Presence,
 }
 
 struct Progress {
-    seq: u64,
+    outlet: Outlet,
     last_event: Option<Instant>,
     last_progress: Option<Instant>,
-    /// Set for a job without `stream`.
-    whole: Option<Box<Whole>>,
-}
-
-#[derive(Default)]
-struct Whole {
-    fold: Fold,
-    /// Fewer bytes than the result will have.
-    least_bytes: usize,
 }
 
 impl Reply {
-    pub fn new(nats: async_nats::Client, subject: Subject, job: &Message) -> Self {
-        let accept = (job.headers.iter().flat_map(HeaderMap::iter))
-            .find(|(name, _)| AsRef::<str>::as_ref(name).eq_ignore_ascii_case("accept"))
-            .and_then(|(_, values)| values.first());
-        let encoding =
-            accept.map(|value| Encoding::from_accept(value.as_str())).unwrap_or_default();
-        let streams = Job::asks_to_stream(&job.payload);
-        let progress = Progress {
-            seq: 0,
-            last_event: None,
-            last_progress: None,
-            whole: (!streams).then(Box::default),
-        };
-        Self { nats, subject, encoding, streams, progress: Mutex::new(progress) }
+    pub fn new(nats: async_nats::Client, outlet: Outlet) -> Self {
+        Self {
+            nats,
+            streams: matches!(outlet, Outlet::Stream(_)),
+            progress: Mutex::new(Progress { outlet, last_event: None, last_progress: None }),
+            replays: Semaphore::new(MAX_REPLAYS),
+            presence: Presence::default(),
+        }
     }
 
     pub fn streams(&self) -> bool {
@@ -81,8 +60,19 @@ impl Reply {
     }
 
     pub fn max_frame_bytes(&self) -> usize {
-        let limit = self.nats.max_payload();
-        limit - HEADER_ROOM.min(limit / 4)
+        max_frame_bytes(&self.nats)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.nats.connection_state() == async_nats::connection::State::Connected
+    }
+
+    /// Where the next frame would go.
+    pub async fn address(&self) -> Subject {
+        match &self.progress.lock().await.outlet {
+            Outlet::Stream(stream) => stream.caller.address.clone(),
+            Outlet::Whole(whole) => whole.caller.address.clone(),
+        }
     }
 
     /// When the last event was sent or folded, and when the engine last got on with the job. Both
@@ -99,32 +89,24 @@ impl Reply {
         self.progress.lock().await.last_progress = Some(Instant::now());
     }
 
-    pub async fn ping(&self, control: &str) -> Result<(), JobError> {
-        let mut ping = Ping::default();
-        ping.control = control.to_owned();
-        match self.progress.try_lock() {
-            Ok(progress) if self.streams => self.publish(progress.seq, Event::Ping(ping)).await,
-            _ => Ok(()),
+    pub async fn ping(&self) -> Result<(), JobError> {
+        if let Ok(progress) = self.progress.try_lock()
+            && let Outlet::Stream(stream) = &progress.outlet
+        {
+            stream.ping().await?;
+            self.presence.announce();
         }
+        Ok(())
     }
 
     pub async fn send(&self, event: Event) -> Result<(), JobError> {
         let mut progress = self.progress.lock().await;
-        progress.last_event = Some(Instant::now());
-        let event = match &mut progress.whole {
-            None => event,
-            Some(whole) => {
-                whole.least_bytes += least_bytes(&event, self.encoding);
-                if whole.least_bytes > self.max_frame_bytes() {
-                    return Err(self.too_large());
-                }
-                let Some(answer) = whole.fold.push(event) else { return Ok(()) };
-                Event::Result(answer?)
-            }
-        };
-        self.publish(progress.seq, event).await?;
-        progress.seq += 1;
-        Ok(())
+        let now = Instant::now();
+        progress.last_event = Some(now);
+        match &mut progress.outlet {
+            Outlet::Stream(stream) => stream.send(event, now).await,
+            Outlet::Whole(whole) => whole.send(event).await,
+        }
     }
 
     /// Sends the last frame, and returns the job's outcome as the caller will see it.
@@ -137,67 +119,26 @@ impl Reply {
             }
             failure => failure,
         };
-        if let Err(error) = &outcome {
-            let seq = self.progress.lock().await.seq;
-            self.publish(seq, Event::Error(error.clone())).await.map_err(|_| error.clone())?;
-        }
-        if self.streams {
-            in_time(self.nats.publish(self.subject.clone(), Vec::new().into())).await?;
-        }
-        outcome
+        let ending = match (&mut self.progress.lock().await.outlet, outcome.as_ref().err()) {
+            (Outlet::Stream(stream), error) => stream.end(error).await,
+            (Outlet::Whole(whole), Some(error)) => whole.caller.publish_error(0, error).await,
+            (Outlet::Whole(_), None) => Ok(()),
+        };
+        outcome.and_then(|usage| ending.map(|()| usage))
     }
 
-    async fn publish(&self, seq: u64, event: Event) -> Result<(), JobError> {
-        let frame = Frame::new(seq, event);
-        let body = (self.encoding.encode(&frame))
-            .map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))?;
-        let subject = self.subject.clone();
-        match &frame.event {
-            Event::Error(error) => {
-                in_time(self.nats.publish_with_headers(subject, headers(error), body.into())).await
+    /// A replay that is refused leaves the stream where it is.
+    pub async fn replay(&self, from: u64, mut asker: Caller) -> Result<(), JobError> {
+        let Ok(_turn) = self.replays.try_acquire() else { return Ok(()) };
+        let mut progress = self.progress.lock().await;
+        let Outlet::Stream(stream) = &mut progress.outlet else { return Ok(()) };
+        asker.encoding = stream.caller.encoding;
+        match stream.redirect(from, &asker.address) {
+            Ok(()) => {
+                self.presence.come_back();
+                stream.replay(from).await
             }
-            _ if body.len() > self.max_frame_bytes() => Err(self.too_large()),
-            _ => in_time(self.nats.publish(subject, body.into())).await,
+            Err(error) => asker.refuse(from, &error).await,
         }
     }
-
-    fn too_large(&self) -> JobError {
-        let limit = self.nats.max_payload();
-        let over = format!("does not fit the NATS server's max_payload of {limit} bytes");
-        if self.streams {
-            JobError::new(ErrorKind::TooLarge, format!("one token's frame {over}: raise it"))
-        } else {
-            let message = format!("the result {over}: send the job with \"stream\": true");
-            JobError::new(ErrorKind::TooLarge, message).with_param("stream")
-        }
-    }
-}
-
-/// Lets a hopeless result end early, and bounds the fold's memory.
-fn least_bytes(event: &Event, encoding: Encoding) -> usize {
-    let (text, ids, logprobs) = match event {
-        Event::Delta(delta) => (&delta.text, &delta.token_ids, &delta.logprobs),
-        Event::Prompt(prompt) => (&prompt.text, &prompt.token_ids, &prompt.logprobs),
-        _ => return 0,
-    };
-    let floats = match event {
-        Event::Delta(delta) => delta.hidden_states.iter().map(Vec::len).sum(),
-        _ => 0,
-    };
-    let entries: usize = logprobs.iter().map(|entry| 1 + entry.top_logprobs.len()).sum();
-    let empty_entry = match encoding {
-        Encoding::Json => r#"{"id":0,"token":"","bytes":[],"logprob":0.0}"#.len(),
-        _ => 3 + size_of::<f32>(),
-    };
-    text.len() + ids.len() + entries * empty_entry + floats * size_of::<f32>()
-}
-
-fn headers(error: &JobError) -> HeaderMap {
-    // The message quotes callers and engines, and a line break would end the header.
-    let plain = |c: char| if c.is_ascii_graphic() { c } else { ' ' };
-    let message: String = error.message.chars().take(MAX_HEADER_CHARS).map(plain).collect();
-    let mut headers = HeaderMap::new();
-    headers.insert("Nats-Service-Error", message.trim());
-    headers.insert("Nats-Service-Error-Code", error.code.to_string());
-    headers
 }

@@ -1,39 +1,41 @@
-//! What must go on while a job waits for anything: pings, control messages and its time limits.
+//! What must go on while a job waits for anything: pings, its caller's presence and its time limits.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
-use inferry_schemas::{Control, ErrorKind, JobError};
+use inferry_schemas::{ErrorKind, JobError};
 use tokio::time::{Instant, Sleep};
+use tokio_util::sync::CancellationToken;
 
-use crate::control::Mailbox;
+use crate::Shared;
 use crate::reply::Reply;
 
 const PING_AFTER: Duration = Duration::from_secs(1);
+/// How long a streaming job runs on, into its history, while the worker has no NATS server.
+const MAX_OFFLINE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Watch {
     reply: Arc<Reply>,
-    mailbox: Mailbox,
+    stopping: CancellationToken,
     arrived: Instant,
     timeout: Option<Duration>,
     engine_timeout: Duration,
-    cancelled: bool,
+    offline_since: Option<Instant>,
     next_ping: Instant,
     /// Rings about once a second. Tokens don't move it, which would cost far more.
     alarm: Pin<Box<Sleep>>,
 }
 
 impl Watch {
-    pub fn new(reply: Reply, mailbox: Mailbox, engine_timeout: Duration) -> Self {
-        let arrived = Instant::now();
+    pub fn new(shared: &Shared, reply: Arc<Reply>, arrived: Instant) -> Self {
         Self {
-            reply: Arc::new(reply),
-            mailbox,
+            reply,
+            stopping: shared.stopping.clone(),
             arrived,
             timeout: None,
-            engine_timeout,
-            cancelled: false,
+            engine_timeout: shared.config.engine_timeout,
+            offline_since: None,
             next_ping: arrived + PING_AFTER,
             alarm: Box::pin(tokio::time::sleep_until(arrived + PING_AFTER)),
         }
@@ -41,10 +43,6 @@ impl Watch {
 
     pub fn reply(&self) -> &Arc<Reply> {
         &self.reply
-    }
-
-    pub fn control_subject(&self) -> &str {
-        self.mailbox.subject()
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -57,12 +55,18 @@ impl Watch {
         self.set_alarm();
     }
 
+    /// Starts the lease, unless a ping has.
+    pub fn note_start(&mut self) {
+        self.reply.presence.announce();
+        self.set_alarm();
+    }
+
     /// Waits for `work`. `None` if the job is cancelled, now or before.
     pub async fn unless_cancelled<T>(
         &mut self,
         work: impl Future<Output = Result<T, JobError>>,
     ) -> Result<Option<T>, JobError> {
-        if self.cancelled { Ok(None) } else { self.until_cancel(work).await }
+        if self.reply.presence.is_cancelled() { Ok(None) } else { self.until_cancel(work).await }
     }
 
     /// Waits for `work` that even a cancelled job needs.
@@ -85,19 +89,13 @@ impl Watch {
         let mut work = pin!(work);
         loop {
             tokio::select! {
-                // Work that is always ready must not starve the other two.
+                // Work that is always ready must not starve the rest.
                 biased;
-                control = self.mailbox.next() => match control {
-                    Some(Control::Cancel) => {
-                        self.cancelled = true;
-                        return Ok(None);
-                    }
-                    Some(_) => {}
-                    None => {
-                        let message = "the worker is stopping: send the job again";
-                        return Err(JobError::new(ErrorKind::WorkerUnavailable, message));
-                    }
-                },
+                cancel = self.reply.presence.interruption() => return cancel.map(|()| None),
+                () = self.stopping.cancelled() => {
+                    let message = "the worker is stopping: send the job again";
+                    return Err(JobError::new(ErrorKind::WorkerUnavailable, message));
+                }
                 () = &mut self.alarm => self.on_alarm().await?,
                 value = &mut work => return value.map(Some),
             }
@@ -109,6 +107,7 @@ impl Watch {
             let message = format!("the job did not finish within {} ms", timeout.as_millis());
             return Err(JobError::new(ErrorKind::Timeout, message).with_param("timeout_ms"));
         }
+        self.check_caller()?;
         // From `start` on, a job always has an engine call.
         let (last_event, last_progress) = self.reply.last_event_and_progress();
         if last_progress.is_some_and(|last| last.elapsed() >= self.engine_timeout) {
@@ -117,15 +116,34 @@ impl Watch {
         }
         self.next_ping = self.next_ping.max(last_event.unwrap_or(self.arrived) + PING_AFTER);
         if Instant::now() >= self.next_ping {
-            self.reply.ping(self.mailbox.subject()).await?;
+            self.reply.ping().await?;
             self.next_ping = Instant::now() + PING_AFTER;
         }
         self.set_alarm();
         Ok(())
     }
 
+    fn check_caller(&mut self) -> Result<(), JobError> {
+        let presence = &self.reply.presence;
+        if self.reply.is_connected() || !self.reply.streams() {
+            self.offline_since = None;
+        } else if self.offline_since.get_or_insert_with(Instant::now).elapsed() < MAX_OFFLINE {
+            // No `renew` can get here, and that is not the caller's fault.
+            presence.renew();
+        } else {
+            let message = "the worker has lost its NATS server: send the job again";
+            return Err(JobError::new(ErrorKind::WorkerUnavailable, message));
+        }
+        if presence.lease_end().is_some_and(|end| end <= Instant::now()) {
+            let message = "the job's lease ran out: send `renew` more often than lease_ms";
+            return Err(JobError::new(ErrorKind::LeaseLapsed, message).with_param("lease_ms"));
+        }
+        Ok(())
+    }
+
     fn set_alarm(&mut self) {
-        let deadline = self.timeout.map_or(self.next_ping, |timeout| self.arrived + timeout);
-        self.alarm.as_mut().reset(self.next_ping.min(deadline));
+        let deadline = self.timeout.map(|timeout| self.arrived + timeout);
+        let limits = [deadline, self.reply.presence.lease_end()].into_iter().flatten();
+        self.alarm.as_mut().reset(limits.fold(self.next_ping, Instant::min));
     }
 }

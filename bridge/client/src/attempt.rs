@@ -1,0 +1,199 @@
+//! One sending of a job: reads its frames in order, fills gaps by `replay`, and renews its lease.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use async_nats::{Message, StatusCode, Subscriber};
+use futures_util::{FutureExt, StreamExt};
+use inferry_schemas::{Control, ErrorKind, Event};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::Error;
+use crate::recovery::Recovery;
+
+/// A live worker pings every second.
+const MAX_SILENCE: Duration = Duration::from_secs(3);
+const REPLAY_WAIT: Duration = Duration::from_secs(1);
+/// Replays in a row that may meet the same gap.
+const MAX_FRUITLESS_REPLAYS: u32 = 3;
+const RECONNECT_RETRY: Duration = Duration::from_millis(200);
+/// How long frames may pile up in the subscription, behind a full backlog.
+const STALL: Duration = Duration::from_millis(250);
+
+pub(crate) struct Attempt<'a> {
+    job: &'a mut Recovery,
+    control: Option<String>,
+    next_seq: u64,
+    /// Whether the current inbox has had anything from the worker.
+    is_answered: bool,
+}
+
+/// Why reading stopped before `done`.
+enum Break {
+    /// A replay may mend this.
+    Lost(Error),
+    /// The reader is far behind.
+    Stalled,
+    Failed(Error),
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(job: &'a mut Recovery) -> Self {
+        Self { job, control: None, next_seq: 0, is_answered: false }
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.next_seq > 0
+    }
+
+    /// Whether a worker has shown that it has the job.
+    pub fn was_heard(&self) -> bool {
+        self.control.is_some()
+    }
+
+    /// Gives the reader the frames up to `done`.
+    pub async fn follow(&mut self, inbox: Subscriber) -> Result<(), Error> {
+        let outcome = self.read_with_replays(inbox).await;
+        if !matches!(outcome, Ok(()) | Err(Error::Job(_))) {
+            self.tell(Control::Cancel).await;
+        }
+        outcome
+    }
+
+    async fn read_with_replays(&mut self, inbox: Subscriber) -> Result<(), Error> {
+        let (mut outcome, mut fruitless) = (self.read(inbox, MAX_SILENCE).await, 0);
+        loop {
+            let loss = match outcome {
+                Ok(()) => return Ok(()),
+                Err(Break::Failed(error)) => return Err(error),
+                Err(Break::Lost(loss)) => loss,
+                Err(Break::Stalled) => {
+                    self.job.reader.room().await;
+                    self.job.patience.note_sign_of_life(Instant::now());
+                    Error::Gap { seq: self.next_seq }
+                }
+            };
+            if fruitless == MAX_FRUITLESS_REPLAYS || self.job.reader.is_gone() {
+                return Err(loss);
+            }
+            let from = self.next_seq;
+            let Some(replayed) = Box::pin(self.replay()).await? else { return Err(loss) };
+            let is_same_gap =
+                matches!(replayed, Err(Break::Lost(Error::Gap { seq })) if seq == from);
+            (outcome, fruitless) = (replayed, if is_same_gap { fruitless + 1 } else { 0 });
+        }
+    }
+
+    /// Reads on from a fresh inbox. `None` if the worker is gone, or no longer has the frames.
+    async fn replay(&mut self) -> Result<Option<Result<(), Break>>, Error> {
+        let Some(control) = self.control.clone() else { return Ok(None) };
+        loop {
+            self.job.connected().await?;
+            let ask = encode(Control::Replay { from: self.next_seq });
+            let inbox = self.job.client.request(control.clone(), ask).await?;
+            match self.read(inbox, REPLAY_WAIT).await {
+                Err(Break::Failed(Error::Job(error))) if error.is(ErrorKind::ReplayGone) => {
+                    return Ok(None);
+                }
+                outcome if self.is_answered => return Ok(Some(outcome)),
+                _ if self.job.client.is_unsettled() && self.job.patience.spend() => {
+                    sleep(RECONNECT_RETRY).await;
+                }
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    /// Drops the inbox when it returns, so that the worker sees that nobody listens there.
+    async fn read(&mut self, mut inbox: Subscriber, first_wait: Duration) -> Result<(), Break> {
+        self.is_answered = false;
+        let mut cancel = pin!(self.job.reader.cancel().clone().cancelled_owned().fuse());
+        let (mut now, renew_every) = (Instant::now(), self.job.renew_every());
+        let (mut silence_end, mut next_renewal) = (now + first_wait, now + renew_every);
+        // Frames don't move it, which would cost far more than its ringing now and then.
+        let mut alarm = pin!(sleep_until(silence_end.min(next_renewal)));
+        let (mut wants_cancel, mut cancelled_at) = (false, None);
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut cancel => wants_cancel = true,
+                message = inbox.next() => {
+                    now = Instant::now();
+                    silence_end = now + MAX_SILENCE;
+                    if self.take(message, now).await? {
+                        return Ok(());
+                    }
+                }
+                () = &mut alarm => {
+                    now = Instant::now();
+                    if now >= silence_end {
+                        return Err(Break::Lost(Error::Silent(MAX_SILENCE)));
+                    }
+                    let next = if now < next_renewal { next_renewal } else { now + renew_every };
+                    alarm.as_mut().reset(silence_end.min(next));
+                }
+            }
+            if now >= next_renewal {
+                next_renewal = now + renew_every;
+                // A cancel may have been lost.
+                self.tell(if wants_cancel { Control::Cancel } else { Control::Renew }).await;
+            }
+            // A queued job names its control subject in its first ping, and a new one if it moves.
+            if wants_cancel && cancelled_at != self.control {
+                cancelled_at.clone_from(&self.control);
+                self.tell(Control::Cancel).await;
+            }
+            if cancelled_at.is_some() && self.job.reader.is_gone() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns whether the answer is whole.
+    async fn take(&mut self, message: Option<Message>, now: Instant) -> Result<bool, Break> {
+        let message = message.ok_or_else(|| Break::Failed(Error::closed()))?;
+        if message.status == Some(StatusCode::NO_RESPONDERS) {
+            return Err(Break::Failed(Error::NoWorker { model: String::new() }));
+        }
+        self.is_answered = true;
+        let gap = Break::Lost(Error::Gap { seq: self.next_seq });
+        // The empty message comes after the last frame, so that one is lost.
+        if message.payload.is_empty() {
+            return Err(gap);
+        }
+        let frame = (self.job.client.encoding.decode(&message.payload))
+            .map_err(|error| Break::Failed(Error::protocol(error)))?;
+        match &frame.event {
+            Event::Start(start) => self.control = Some(start.control.clone()),
+            Event::Ping(ping) => self.control = Some(ping.control.clone()),
+            Event::Error(error) if frame.seq <= self.next_seq => {
+                return Err(Break::Failed(error.clone().into()));
+            }
+            _ => {}
+        }
+        if frame.seq > self.next_seq {
+            return Err(gap);
+        }
+        self.job.patience.note_sign_of_life(now);
+        if frame.seq < self.next_seq || matches!(frame.event, Event::Ping(_)) {
+            return Ok(false);
+        }
+        self.next_seq += 1;
+        let is_done = matches!(frame.event, Event::Done(_));
+        if !self.job.pass_on(frame.event, message.payload.len(), now) && !is_done {
+            timeout(STALL, self.job.reader.room()).await.map_err(|_| Break::Stalled)?;
+        }
+        Ok(is_done)
+    }
+
+    /// Whatever is lost here is made up for by the next one, or by the lease.
+    async fn tell(&self, control: Control) {
+        if let Some(subject) = self.control.clone().filter(|_| self.job.client.is_connected()) {
+            let _ = Box::pin(self.job.client.tell(subject, encode(control))).await;
+        }
+    }
+}
+
+fn encode(control: Control) -> bytes::Bytes {
+    serde_json::to_vec(&control).unwrap_or_default().into()
+}

@@ -1,0 +1,106 @@
+//! One message out, in parts if the server would refuse it whole.
+
+use std::time::Duration;
+
+use async_nats::{HeaderMap, StatusCode, Subscriber};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use inferry_schemas::{Event, Part, max_body_bytes};
+use tokio::time::timeout;
+
+use crate::{Client, Error};
+
+/// A larger message would hold up the others on its connection, even where the server allows it.
+const MAX_PART_BYTES: usize = 4 << 20;
+/// For the connection to take a message, and for a worker to answer a part.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+impl Client {
+    /// Publishes a body to a worker's subject, in [parts](Part) if it is too large for one message.
+    /// This is the bare transport: nothing is sent again.
+    ///
+    /// # Errors
+    /// If the connection does not take a message, or a part is refused or not answered.
+    pub async fn publish(
+        &self,
+        mut subject: String,
+        reply: String,
+        mut headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<(), Error> {
+        let (size, mut offset) = (self.part_size(), 0);
+        while body.len() - offset > size {
+            headers.insert(Part::HEADER, Part::new(offset, body.len()).to_string());
+            let (address, inbox) = self.inbox().await?;
+            self.send(subject, address, headers.clone(), body.slice(offset..offset + size)).await?;
+            subject = self.next_part_subject(inbox, offset == 0).await?;
+            offset += size;
+        }
+        if offset > 0 {
+            headers.insert(Part::HEADER, Part::new(offset, body.len()).to_string());
+        }
+        self.send(subject, reply, headers, body.slice(offset..)).await
+    }
+
+    /// Publishes a body, and returns the subscription that gets its answers.
+    pub(crate) async fn request(&self, subject: String, body: Bytes) -> Result<Subscriber, Error> {
+        let mut headers = HeaderMap::new();
+        if self.encoding != Default::default() {
+            headers.insert("Accept", self.encoding.media_type());
+        }
+        let (address, inbox) = self.inbox().await?;
+        self.publish(subject, address, headers, body).await?;
+        Ok(inbox)
+    }
+
+    /// Publishes a small body that needs no answer.
+    pub(crate) async fn tell(&self, subject: String, body: Bytes) -> Result<(), Error> {
+        in_time(self.nats.publish(subject, body)).await
+    }
+
+    pub(crate) fn part_size(&self) -> usize {
+        max_body_bytes(self.nats.max_payload()).clamp(1, MAX_PART_BYTES)
+    }
+
+    async fn inbox(&self) -> Result<(String, Subscriber), Error> {
+        let address = self.nats.new_inbox();
+        Ok((address.clone(), in_time(self.nats.subscribe(address)).await?))
+    }
+
+    async fn send(
+        &self,
+        subject: String,
+        reply: String,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<(), Error> {
+        in_time(self.nats.publish_with_reply_and_headers(subject, reply, headers, body)).await
+    }
+
+    async fn next_part_subject(
+        &self,
+        mut inbox: Subscriber,
+        is_first: bool,
+    ) -> Result<String, Error> {
+        let answer = timeout(PATIENCE, inbox.next()).await.map_err(|_| Error::Silent(PATIENCE))?;
+        let answer = answer.ok_or_else(Error::closed)?;
+        match answer.headers.as_ref().and_then(|headers| headers.get(Part::NEXT_HEADER)) {
+            Some(subject) => Ok(subject.to_string()),
+            None if answer.status == Some(StatusCode::NO_RESPONDERS) => Err(match is_first {
+                true => Error::NoWorker { model: String::new() },
+                false => Error::Silent(Duration::ZERO),
+            }),
+            None => match self.encoding.decode(&answer.payload).map_err(Error::protocol)?.event {
+                Event::Error(error) => Err(error.into()),
+                _ => Err(Error::protocol("the answer to a part names no subject for the next")),
+            },
+        }
+    }
+}
+
+/// A connection that has lost its server takes only so many commands.
+async fn in_time<T, E: std::error::Error + Send + Sync + 'static>(
+    command: impl Future<Output = Result<T, E>>,
+) -> Result<T, Error> {
+    timeout(PATIENCE, command).await.map_err(|_| Error::away())?.map_err(Error::nats)
+}

@@ -1,0 +1,93 @@
+//! A streaming job's frames: numbered, kept for `replay`, and published.
+
+use std::time::Duration;
+
+use async_nats::Subject;
+use bytes::Bytes;
+use inferry_schemas::{ErrorKind, Event, JobError, Ping};
+use tokio::time::Instant;
+
+use crate::caller::Caller;
+use crate::history::History;
+use crate::reply::{max_frame_bytes, too_large};
+
+/// How often a frame has a reply subject, which shows a caller that has vanished.
+const PROBE_EVERY: Duration = Duration::from_millis(500);
+
+pub(crate) struct Stream {
+    pub caller: Caller,
+    control: Subject,
+    history: History,
+    next_probe: Instant,
+    ended: bool,
+    /// The last frame, which is not in `history` since it has headers.
+    error: Option<Box<JobError>>,
+}
+
+impl Stream {
+    pub fn new(caller: Caller, control: Subject, history: History) -> Self {
+        Self { caller, control, history, next_probe: Instant::now(), ended: false, error: None }
+    }
+
+    pub async fn send(&mut self, event: Event, now: Instant) -> Result<(), JobError> {
+        let body = self.caller.encode(self.history.next_seq(), event)?;
+        if body.len() > max_frame_bytes(&self.caller.nats) {
+            return Err(too_large(&self.caller.nats, "one token's frame", "raise it"));
+        }
+        self.history.push(&body);
+        let probes = now >= self.next_probe;
+        if probes {
+            self.next_probe = now + PROBE_EVERY;
+        }
+        self.caller.publish(body, probes.then_some(&self.control)).await
+    }
+
+    pub async fn ping(&self) -> Result<(), JobError> {
+        let mut ping = Ping::default();
+        ping.control = self.control.to_string();
+        let body = self.caller.encode(self.history.next_seq(), Event::Ping(ping))?;
+        self.caller.publish(body, Some(&self.control)).await
+    }
+
+    /// Ends the stream, after its `done` or with an error.
+    pub async fn end(&mut self, error: Option<&JobError>) -> Result<(), JobError> {
+        (self.ended, self.error) = (true, error.cloned().map(Box::new));
+        self.send_end(self.history.next_seq()).await
+    }
+
+    /// Moves the stream to `address`, if its frames from `from` on are kept.
+    pub fn redirect(&mut self, from: u64, address: &Subject) -> Result<(), JobError> {
+        let first = self.history.first_seq();
+        let next = self.history.next_seq() + u64::from(self.error.is_some());
+        if from < first {
+            let message = format!("frames before seq {first} are no longer kept: use `resume`");
+            Err(JobError::new(ErrorKind::ReplayGone, message))
+        } else if from > next {
+            let message = format!("from: must be at most {next}, the next frame's seq, not {from}");
+            Err(JobError::new(ErrorKind::InvalidJob, message).with_param("from"))
+        } else {
+            self.caller.address = address.clone();
+            Ok(())
+        }
+    }
+
+    pub async fn replay(&self, from: u64) -> Result<(), JobError> {
+        for frame in self.history.since(from) {
+            self.caller.publish(Bytes::copy_from_slice(frame), None).await?;
+        }
+        match self.ended {
+            true => self.send_end(from).await,
+            // The caller has missed nothing, but must hear that the job lives.
+            false if from == self.history.next_seq() => self.ping().await,
+            false => Ok(()),
+        }
+    }
+
+    async fn send_end(&self, from: u64) -> Result<(), JobError> {
+        let seq = self.history.next_seq();
+        match self.error.as_deref().filter(|_| from <= seq) {
+            Some(error) => self.caller.refuse(seq, error).await,
+            None => self.caller.end_stream().await,
+        }
+    }
+}
