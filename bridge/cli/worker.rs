@@ -104,6 +104,9 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
     let tokenizer_size = model.tokenizer_size();
     let engine = engines.serve(Expectation { tokenizer_size, same_name, same_weights })?;
     parsers::log(&model);
+    if !model.has_fast_tokenizer() {
+        tracing::info!("the tokenizer is of a rare kind, so long prompts cost more CPU");
+    }
     if !model.has_chat_template() {
         tracing::warn!("the model has no chat template, so chat jobs need --chat-template");
     }

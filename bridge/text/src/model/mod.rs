@@ -82,10 +82,10 @@ impl Model {
         let tokenizer_json = files.get("tokenizer.json").ok_or_else(|| {
             LoadError::new("tokenizer.json", "not found; transformers' `save_pretrained` writes it")
         })?;
-        let tokenizer = Tokenizer::from_json(tokenizer_json)?;
+        let (tokenizer, listing) = Tokenizer::from_json(tokenizer_json)?;
         let config = Config::read(files)?;
         let known_size = engine.vocab_size.or(config.vocab_size);
-        let vocabulary = Vocabulary::new(&tokenizer, known_size)?;
+        let vocabulary = Vocabulary::new(listing, known_size)?;
 
         let (source, tool_source) = match options.chat_template {
             Some(source) => (Some(source), None),
@@ -142,6 +142,11 @@ impl Model {
     /// One more than the tokenizer's last id.
     pub fn tokenizer_size(&self) -> u32 {
         self.vocabulary.size()
+    }
+
+    /// If not, its `tokenizer.json` has a step that only the slower `tokenizers` crate does.
+    pub fn has_fast_tokenizer(&self) -> bool {
+        self.tokenizer.is_fast()
     }
 
     pub fn has_chat_template(&self) -> bool {

@@ -81,6 +81,17 @@ fn fallback_byte(text: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok()
 }
 
+/// The character that stands for each byte in a byte-level vocabulary.
+pub(super) fn byte_level_alphabet() -> [char; 256] {
+    let mut alphabet = ['\0'; 256];
+    for character in '!'..='\u{143}' {
+        if let Some(byte) = byte_level_byte(character) {
+            alphabet[usize::from(byte)] = character;
+        }
+    }
+    alphabet
+}
+
 /// A printable Latin-1 byte is its own character. The other 68 take U+0100 and up, in order.
 fn byte_level_byte(character: char) -> Option<u8> {
     let byte = match u32::from(character) {

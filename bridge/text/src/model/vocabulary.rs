@@ -1,7 +1,8 @@
 use inferry_schemas::{ErrorKind, JobError};
 
+use super::LoadError;
 use super::spelling::Spelling;
-use super::{LoadError, Tokenizer};
+use super::tokenizer::Listing;
 
 /// Models pad their output layer past the tokenizer's last id, by at most this many.
 const MAX_PADDING: usize = 2048;
@@ -24,11 +25,11 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub(super) fn new(tokenizer: &Tokenizer, engine_size: Option<u32>) -> Result<Self, LoadError> {
-        let spelling = Spelling::new(&tokenizer.decoder())?;
+    pub(super) fn new(listing: Listing, engine_size: Option<u32>) -> Result<Self, LoadError> {
+        let spelling = Spelling::new(&listing.decoder)?;
         let mut pieces = Vec::new();
         let mut lacks_byte = [spelling.byte_level; 256];
-        for entry in tokenizer.entries() {
+        for entry in listing.entries {
             let (id, special) = (entry.id as usize, entry.special);
             if id >= MAX_IDS {
                 let problem = format!("it has the id {id}, and ids must be below {MAX_IDS}");

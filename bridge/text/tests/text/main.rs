@@ -13,6 +13,7 @@ mod reasoning;
 mod resume;
 mod round_trip;
 mod templates;
+mod tokenizing;
 mod tools;
 mod validation;
 mod wheel;

@@ -1,0 +1,191 @@
+//! The BPE model of a `tokenizer.json`: a word's spelling to its ids.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use foldhash::fast::RandomState;
+use serde::{Deserialize, Deserializer};
+use tokenizers::models::bpe::BpeTrainer;
+
+use super::merges::{Merges, Symbols};
+
+/// How SentencePiece spells a space.
+const SPACE: char = '▁';
+
+pub(super) struct Bpe {
+    tokens: HashMap<Box<str>, Token, RandomState>,
+    merges: Merges,
+    /// The ids of `<0x00>` and on, for characters that have no token.
+    byte_ids: [Option<u32>; 256],
+    unknown_id: Option<u32>,
+    fuses_unknown: bool,
+    ignores_merges: bool,
+    /// SentencePiece takes a whole passage as one word. It may be cut between one of these and a
+    /// space, since no merge joins them.
+    word_ends: HashSet<char, RandomState>,
+}
+
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Token {
+    id: u32,
+    /// Its own spelling was seen to merge into it. Most words are such a token.
+    #[serde(skip)]
+    is_word: AtomicBool,
+}
+
+#[derive(Deserialize)]
+struct File<'a> {
+    r#type: Option<String>,
+    vocab: HashMap<Box<str>, Token, RandomState>,
+    #[serde(borrow)]
+    merges: Vec<Merge<'a>>,
+    dropout: Option<f32>,
+    unk_token: Option<String>,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+    fuse_unk: Option<bool>,
+    byte_fallback: Option<bool>,
+    ignore_merges: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge<'a> {
+    Pair(#[serde(borrow)] Cow<'a, str>, #[serde(borrow)] Cow<'a, str>),
+    Line(#[serde(borrow)] Cow<'a, str>),
+}
+
+impl<'de> Deserialize<'de> for Bpe {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(File::deserialize(deserializer)?)
+            .ok_or_else(|| serde::de::Error::custom("not a plain BPE model"))
+    }
+}
+
+impl Bpe {
+    fn new(file: File) -> Option<Self> {
+        let affixes = [&file.continuing_subword_prefix, &file.end_of_word_suffix];
+        if file.r#type.is_some_and(|kind| kind != "BPE")
+            || file.dropout.is_some_and(|chance| chance != 0.0)
+            || affixes.into_iter().flatten().any(|affix| !affix.is_empty())
+        {
+            return None;
+        }
+        let (tokens, ignores_merges) = (file.vocab, file.ignore_merges == Some(true));
+        let id = |spelling: &str| tokens.get(spelling).map(|token| token.id);
+        let mut word_ends = HashSet::default();
+        if !ignores_merges && id(&SPACE.to_string()).is_some() {
+            word_ends.extend(tokens.keys().filter_map(|spelling| spelling.parse::<char>().ok()));
+        }
+        let mut merges =
+            Merges::with_capacity_and_hasher(file.merges.len(), RandomState::default());
+        for (merge, rank) in file.merges.iter().zip(0..) {
+            let (left, right) = match merge {
+                Merge::Pair(left, right) => (&**left, &**right),
+                Merge::Line(line) if line.starts_with("#version") => continue,
+                Merge::Line(line) => line.split_once(' ').filter(|(_, it)| !it.contains(' '))?,
+            };
+            merges.insert((id(left)?, id(right)?), (rank, id(&[left, right].concat())?));
+            if right.starts_with(SPACE) {
+                word_ends.remove(&left.chars().next_back()?);
+            }
+        }
+        let byte_id =
+            |byte| id(&format!("<0x{byte:02X}>")).filter(|_| file.byte_fallback == Some(true));
+        Some(Self {
+            merges,
+            byte_ids: std::array::from_fn(byte_id),
+            unknown_id: match &file.unk_token {
+                Some(spelling) => Some(id(spelling)?),
+                None => None,
+            },
+            fuses_unknown: file.fuse_unk == Some(true),
+            ignores_merges,
+            word_ends,
+            tokens,
+        })
+    }
+
+    pub fn encode(&self, spelling: &str, symbols: &mut Symbols, ids: &mut Vec<u32>) {
+        let mut start = 0;
+        if !self.word_ends.is_empty() {
+            for (at, _) in spelling.match_indices(SPACE) {
+                let before = spelling[..at].chars().next_back();
+                if before.is_some_and(|last| self.word_ends.contains(&last)) {
+                    self.encode_word(&spelling[start..at], symbols, ids);
+                    start = at;
+                }
+            }
+        }
+        self.encode_word(&spelling[start..], symbols, ids);
+    }
+
+    fn encode_word(&self, word: &str, symbols: &mut Symbols, ids: &mut Vec<u32>) {
+        let whole = self.tokens.get(word);
+        if let Some(token) = whole.filter(|it| self.ignores_merges || it.is_word.load(Relaxed)) {
+            return ids.push(token.id);
+        }
+        let start = ids.len();
+        self.spell_out(word, symbols);
+        symbols.merge_into(&self.merges, ids);
+        if let Some(token) = whole.filter(|token| ids[start..] == [token.id]) {
+            token.is_word.store(true, Relaxed);
+        }
+    }
+
+    fn spell_out(&self, word: &str, symbols: &mut Symbols) {
+        // As in the library, an unknown character waits for the next known one.
+        let mut unknown = None;
+        for character in word.split_inclusive(|_| true) {
+            let byte_ids = || character.bytes().map(|byte| self.byte_ids[usize::from(byte)]);
+            if let Some(token) = self.tokens.get(character) {
+                unknown.take().into_iter().chain([token.id]).for_each(|id| symbols.push(id));
+            } else if byte_ids().all(|id| id.is_some()) {
+                byte_ids().flatten().for_each(|id| symbols.push(id));
+            } else if let Some(earlier) = std::mem::replace(&mut unknown, self.unknown_id)
+                && !self.fuses_unknown
+            {
+                symbols.push(earlier);
+            }
+        }
+        unknown.into_iter().for_each(|id| symbols.push(id));
+    }
+}
+
+/// So that the library can read the rest of the file around it. It asks only while loading.
+impl tokenizers::Model for Bpe {
+    type Trainer = BpeTrainer;
+
+    fn tokenize(&self, spelling: &str) -> tokenizers::Result<Vec<tokenizers::Token>> {
+        let mut ids = Vec::new();
+        self.encode(spelling, &mut Symbols::default(), &mut ids);
+        Ok(ids.into_iter().map(|id| tokenizers::Token::new(id, String::new(), (0, 0))).collect())
+    }
+
+    fn token_to_id(&self, spelling: &str) -> Option<u32> {
+        self.tokens.get(spelling).map(|token| token.id)
+    }
+
+    fn id_to_token(&self, id: u32) -> Option<String> {
+        self.tokens.iter().find(|(_, token)| token.id == id).map(|(text, _)| text.to_string())
+    }
+
+    fn get_vocab(&self) -> HashMap<String, u32> {
+        self.tokens.iter().map(|(spelling, token)| (spelling.to_string(), token.id)).collect()
+    }
+
+    fn get_vocab_size(&self) -> usize {
+        self.tokens.len()
+    }
+
+    fn save(&self, _: &Path, _: Option<&str>) -> tokenizers::Result<Vec<PathBuf>> {
+        Err("this model is only read".into())
+    }
+
+    fn get_trainer(&self) -> BpeTrainer {
+        BpeTrainer::default()
+    }
+}

@@ -1,0 +1,170 @@
+//! The steps of `tokenizers`, in its order, on plain strings.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+use unicode_normalization_alignments::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+
+use super::Pipeline;
+use super::added::{AddedTokens, Part};
+use super::bpe::Bpe;
+use super::merges::Symbols;
+use super::recent::Recent;
+use super::words::Splitter;
+use crate::model::spelling::byte_level_alphabet;
+
+pub(super) struct Fast {
+    pub pipeline: Pipeline<Bpe>,
+    /// Found before the text is normalized.
+    raw_tokens: AddedTokens,
+    normalizers: Vec<Normalizer>,
+    normalized_tokens: AddedTokens,
+    /// What stands for a space, if the pre-tokenizer replaces those.
+    metaspace: Option<char>,
+    /// What a passage gets in front, if it lacks it.
+    padding: Option<Padding>,
+    splitters: Vec<Splitter>,
+    /// The character for each byte, in a byte-level vocabulary.
+    alphabet: Option<[char; 256]>,
+    recent: Recent,
+}
+
+enum Normalizer {
+    /// To Unicode's NFC.
+    Compose,
+    Prepend(String),
+    Replace(String, String),
+}
+
+struct Padding {
+    space: char,
+    only_at_start: bool,
+}
+
+impl Fast {
+    /// `None` if the tokenizer has any step that this does not do exactly as the library does.
+    pub fn new(pipeline: Pipeline<Bpe>) -> Option<Self> {
+        let normalizer = serde_json::to_value(pipeline.get_normalizer()).ok()?;
+        let normalizers = steps(&normalizer, "normalizers").into_iter().map(Normalizer::new);
+        let pre_tokenizer = serde_json::to_value(pipeline.get_pre_tokenizer()).ok()?;
+        let mut fast = Self {
+            raw_tokens: AddedTokens::new(pipeline.get_added_vocabulary(), false)?,
+            normalizers: normalizers.collect::<Option<_>>()?,
+            normalized_tokens: AddedTokens::new(pipeline.get_added_vocabulary(), true)?,
+            metaspace: None,
+            padding: None,
+            splitters: Vec::new(),
+            alphabet: None,
+            recent: Recent::default(),
+            pipeline,
+        };
+        let steps = steps(&pre_tokenizer, "pretokenizers");
+        steps.iter().try_for_each(|step| fast.add_pre_tokenizer(step, steps.len() == 1))?;
+        Some(fast)
+    }
+
+    fn add_pre_tokenizer(&mut self, step: &Value, is_alone: bool) -> Option<()> {
+        match step["type"].as_str()? {
+            // A later step would split the spelling of the bytes, and not the text.
+            _ if self.alphabet.is_some() => return None,
+            "ByteLevel" if is_alone || step["add_prefix_space"] == false => {
+                let padding = Padding { space: ' ', only_at_start: false };
+                self.padding = (step["add_prefix_space"] == true).then_some(padding);
+                if step["use_regex"] == true {
+                    self.splitters.push(Splitter::gpt2()?);
+                }
+                self.alphabet = Some(byte_level_alphabet());
+            }
+            // After a normalizer, which passage counts as the first is a matter of offsets.
+            "Metaspace" if is_alone && self.normalizers.is_empty() => {
+                let space = step["replacement"].as_str()?.chars().next()?;
+                let only_at_start = step["prepend_scheme"] == "first";
+                let padding = Padding { space, only_at_start };
+                self.padding = (step["prepend_scheme"] != "never").then_some(padding);
+                self.metaspace = Some(space);
+                self.splitters.extend((step["split"] == true).then_some(Splitter::Before(space)));
+            }
+            // Gemma splits at spaces when none is left.
+            "Split" if step["pattern"]["String"] == " " && step["invert"] == false => {
+                let Normalizer::Replace(from, to) = self.normalizers.last()? else { return None };
+                return (from == " " && !to.contains(' ')).then_some(());
+            }
+            _ => self.splitters.push(Splitter::new(step)?),
+        }
+        Some(())
+    }
+
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        let mut ids = Vec::new();
+        self.raw_tokens.split(text, |part| match part {
+            Part::Token(id) => ids.push(id),
+            Part::Text { at: outer, text } => {
+                let normal = self.normalizers.iter().fold(text.into(), |text, it| it.apply(text));
+                self.normalized_tokens.split(&normal, |part| match part {
+                    Part::Token(id) => ids.push(id),
+                    Part::Text { at, text } => self.encode_passage(text, outer + at == 0, &mut ids),
+                });
+            }
+        });
+        ids
+    }
+
+    /// A passage lies between added tokens, so its ids don't depend on what is around it.
+    fn encode_passage(&self, passage: &str, is_first: bool, ids: &mut Vec<u32>) {
+        let mut passage = Cow::from(passage);
+        if let Some(space) = self.metaspace {
+            passage = passage.replace(' ', space.encode_utf8(&mut [0; 4])).into();
+        }
+        if let Some(Padding { space, only_at_start }) = self.padding
+            && (is_first || !only_at_start)
+            && !passage.starts_with(space)
+        {
+            passage.to_mut().insert(0, space);
+        }
+        if self.recent.recall(&passage, ids) {
+            return;
+        }
+        let (start, bpe) = (ids.len(), self.pipeline.get_model());
+        let (mut spelling, mut symbols) = (String::new(), Symbols::default());
+        Splitter::apply_all(&self.splitters, &passage, &mut |word| match &self.alphabet {
+            Some(alphabet) => {
+                spelling.clear();
+                spelling.extend(word.bytes().map(|byte| alphabet[usize::from(byte)]));
+                bpe.encode(&spelling, &mut symbols, ids);
+            }
+            None => bpe.encode(word, &mut symbols, ids),
+        });
+        self.recent.keep(&passage, &ids[start..]);
+    }
+}
+
+impl Normalizer {
+    fn new(step: &Value) -> Option<Self> {
+        let text = |value: &Value| value.as_str().filter(|it| !it.is_empty()).map(str::to_owned);
+        Some(match step["type"].as_str()? {
+            "NFC" => Self::Compose,
+            "Prepend" => Self::Prepend(text(&step["prepend"])?),
+            "Replace" => Self::Replace(text(&step["pattern"]["String"])?, text(&step["content"])?),
+            _ => return None,
+        })
+    }
+
+    fn apply<'a>(&self, text: Cow<'a, str>) -> Cow<'a, str> {
+        match self {
+            Self::Compose if text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes => {
+                text
+            }
+            Self::Compose => text.nfc().map(|(character, _)| character).collect(),
+            Self::Prepend(start) => [start, &*text].concat().into(),
+            Self::Replace(from, to) => text.replace(from, to).into(),
+        }
+    }
+}
+
+/// A step, or those of a `Sequence`, which lists them under `key`.
+fn steps<'a>(step: &'a Value, key: &str) -> Vec<&'a Value> {
+    match step[key].as_array() {
+        Some(sequence) => sequence.iter().flat_map(|step| steps(step, key)).collect(),
+        None => Vec::from_iter((!step.is_null()).then_some(step)),
+    }
+}

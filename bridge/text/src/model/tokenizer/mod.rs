@@ -1,0 +1,121 @@
+//! Text to ids. The `tokenizers` crate reads the file and defines what is right. For the usual
+//! kinds of BPE, [`Fast`] gives the same ids without tracking each character's origin.
+
+mod added;
+mod bpe;
+mod fast;
+mod merges;
+mod recent;
+mod words;
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use tokenizers::{
+    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl,
+};
+
+use super::LoadError;
+use fast::Fast;
+
+type Pipeline<M> =
+    TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+
+pub(crate) struct Tokenizer {
+    encoder: Encoder,
+    bos_ids: Vec<u32>,
+}
+
+enum Encoder {
+    Fast(Box<Fast>),
+    Library(Box<Pipeline<ModelWrapper>>),
+}
+
+/// What decoding needs of `tokenizer.json`.
+pub(super) struct Listing {
+    /// Every token, in the order of the ids.
+    pub entries: Vec<Entry>,
+    pub decoder: Value,
+}
+
+/// A token as `tokenizer.json` spells it.
+pub(super) struct Entry {
+    pub id: u32,
+    pub spelling: String,
+    pub added: bool,
+    pub special: bool,
+}
+
+impl Tokenizer {
+    pub(super) fn from_json(json: &[u8]) -> Result<(Self, Listing), LoadError> {
+        Self::parse(json).map_err(|error| LoadError::new("tokenizer.json", error))
+    }
+
+    fn parse(json: &[u8]) -> tokenizers::Result<(Self, Listing)> {
+        let fast = serde_json::from_slice(json).ok().and_then(Fast::new);
+        let (encoder, (bos_ids, listing)) = match fast {
+            Some(mut fast) => {
+                let description = describe(&mut fast.pipeline)?;
+                (Encoder::Fast(Box::new(fast)), description)
+            }
+            None => {
+                let mut pipeline = serde_json::from_slice(json)?;
+                let description = describe(&mut pipeline)?;
+                (Encoder::Library(Box::new(pipeline)), description)
+            }
+        };
+        Ok((Self { encoder, bos_ids }, listing))
+    }
+
+    pub fn is_fast(&self) -> bool {
+        matches!(self.encoder, Encoder::Fast(_))
+    }
+
+    /// The ids of `text` alone, with no token added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
+        match &self.encoder {
+            Encoder::Fast(fast) => Ok(fast.encode(text)),
+            Encoder::Library(pipeline) => match pipeline.encode_fast(text, false) {
+                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+                Err(error) => Err(error.to_string()),
+            },
+        }
+    }
+
+    /// Puts the tokenizer's BOS first, unless it is there or the tokenizer uses none.
+    pub fn ensure_bos(&self, ids: &mut Vec<u32>) {
+        if !ids.starts_with(&self.bos_ids) {
+            ids.splice(..0, self.bos_ids.iter().copied());
+        }
+    }
+
+    pub(super) fn id(&self, spelling: &str) -> Option<u32> {
+        match &self.encoder {
+            Encoder::Fast(fast) => fast.pipeline.token_to_id(spelling),
+            Encoder::Library(pipeline) => pipeline.token_to_id(spelling),
+        }
+    }
+}
+
+/// The ids that the tokenizer puts before a text, and its tokens.
+fn describe<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<(Vec<u32>, Listing)> {
+    // Settings left over from training would cut or pad every prompt.
+    pipeline.with_truncation(None)?.with_padding(None);
+    // The post-processor decides whether there is a BOS. As in transformers, `add_bos_token`
+    // in tokenizer_config.json does not.
+    let probe = pipeline.encode("a", true)?;
+    let bos_count = probe.get_special_tokens_mask().iter().take_while(|&&added| added == 1);
+    let bos_ids = probe.get_ids().iter().take(bos_count.count()).copied().collect();
+
+    let plain = |(spelling, id)| (id, Entry { id, spelling, added: false, special: false });
+    let mut entries: BTreeMap<_, _> =
+        pipeline.get_model().get_vocab().into_iter().map(plain).collect();
+    for (id, token) in pipeline.get_added_tokens_decoder() {
+        let special = token.special;
+        let spelling = pipeline.id_to_token(id).filter(|_| !special).unwrap_or(token.content);
+        entries.insert(id, Entry { id, spelling, added: true, special });
+    }
+    let decoder = serde_json::to_value(pipeline.get_decoder()).unwrap_or_default();
+    Ok((bos_ids, Listing { entries: entries.into_values().collect(), decoder }))
+}
