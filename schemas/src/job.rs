@@ -163,6 +163,11 @@ impl Job {
         Self { prompt: Some(prompt.into()), ..Self::default() }
     }
 
+    /// OpenAI's `prompt_cache_key`. Jobs that share one go to the same engine, as load allows.
+    pub fn cache_key(&self) -> Option<&str> {
+        self.other.get("prompt_cache_key")?.as_str().filter(|key| !key.is_empty())
+    }
+
     /// A completion if the job has a `prompt` and no `messages`, else a chat.
     pub fn kind(&self) -> JobKind {
         match (&self.prompt, &self.messages) {

@@ -171,3 +171,92 @@ async fn a_call_that_waits_on_a_hung_engine_moves() {
     engines[1 - hung].next_call().await.answer(&[97], "stop", 0);
     assert_eq!(last_frame(inbox).await["type"], "done");
 }
+
+#[tokio::test]
+async fn a_job_that_kills_two_engines_reaches_no_third() {
+    let mut engines = Vec::from([Protocol::VllmSmg; 4].map(Engine::new));
+    let worker = worker_on(&engines).await;
+    let inbox = worker.stream(&json!({})).await;
+    for _ in 0..2 {
+        let (at, call) = any_call(&engines).await;
+        drop(engines.remove(at));
+        // A call that is dropped first would end in good order.
+        call.call.aborted().await;
+    }
+    assert_eq!(last_frame(inbox).await["kind"], "engine_lost");
+    for engine in &engines {
+        assert!(engine.scripted.is_idle().await);
+    }
+}
+
+#[tokio::test]
+async fn engines_that_take_no_connection_do_not_count_as_killed() {
+    let mut engines = Vec::from([Protocol::VllmSmg; 4].map(Engine::new));
+    let worker = worker_on(&engines).await;
+    // Each engine gets a call, and only the first keeps it.
+    let mut open = Vec::new();
+    for _ in &engines {
+        let mut inbox = worker.stream(&json!({})).await;
+        let (at, call) = any_call(&engines).await;
+        call.begin(&[97]);
+        while inbox.frame().await["type"] != "delta" {}
+        open.push((at, inbox, call));
+    }
+    open.sort_by_key(|(at, ..)| *at);
+    for (_, inbox, call) in open.drain(1..) {
+        call.answer(&[], "stop", 0);
+        last_frame(inbox).await;
+    }
+    let addresses = Vec::from_iter(engines.drain(1..).map(|engine| engine.scripted.address));
+    for address in addresses {
+        while tokio::net::TcpStream::connect(address).await.is_ok() {}
+    }
+    // The live engine is the busiest, so it is tried last.
+    let inbox = worker.stream(&json!({})).await;
+    engines[0].next_call().await.answer(&[97], "stop", 0);
+    assert_eq!(last_frame(inbox).await["type"], "done");
+}
+
+/// Runs a job to its end, and tells which engine got it.
+async fn engine_of(worker: &Worker, engines: &[Engine], job: &Value) -> usize {
+    let inbox = worker.stream(job).await;
+    let (at, call) = any_call(engines).await;
+    call.answer(&[97], "stop", 0);
+    last_frame(inbox).await;
+    at
+}
+
+#[tokio::test]
+async fn a_growing_prompt_and_a_cache_key_each_keep_their_engine() {
+    let engines = [Protocol::VllmSmg; 3].map(Engine::new);
+    let worker = worker_on(&engines).await;
+    let jobs: [fn(usize) -> Value; 4] = [
+        |turn| json!({"prompt": "a".repeat(40 * turn)}),
+        |turn| json!({"prompt": "b".repeat(40 * turn)}),
+        |turn| json!({"prompt": turn.to_string(), "prompt_cache_key": "c"}),
+        |turn| json!({"prompt": turn.to_string(), "prompt_cache_key": "d"}),
+    ];
+    let mut turns = Vec::new();
+    for turn in 1..=4 {
+        turns.push(Vec::new());
+        for job in jobs {
+            turns[turn - 1].push(engine_of(&worker, &engines, &job(turn)).await);
+        }
+    }
+    turns.dedup();
+    assert_eq!(turns, [[0, 1, 2, 0]]);
+}
+
+#[tokio::test]
+async fn a_hot_prefix_spreads() {
+    let engines = [Protocol::VllmSmg; 2].map(Engine::new);
+    let worker = worker_on(&engines).await;
+    let (mut open, mut chosen) = (Vec::new(), Vec::new());
+    for _ in 0..6 {
+        let inbox = worker.stream(&json!({"prompt": "a".repeat(300)})).await;
+        let (at, call) = any_call(&engines).await;
+        open.push((inbox, call));
+        chosen.push(at);
+    }
+    assert_eq!(chosen, [0, 0, 0, 1, 1, 1]);
+}

@@ -1,6 +1,8 @@
 use std::error::Error as _;
 
-use tonic::{Code, Status};
+use tonic::{Code, ConnectError, Status};
+
+const UNREACHABLE: &str = "it takes no connection: ";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EngineError {
@@ -50,6 +52,11 @@ impl EngineError {
         if is_full { Self::Overloaded(message) } else { Self::Lost(message) }
     }
 
+    /// Whether the call is sure to have never reached its server.
+    pub(crate) fn is_unreachable(&self) -> bool {
+        matches!(self, Self::Lost(message) if message.starts_with(UNREACHABLE))
+    }
+
     pub(crate) fn unfinished() -> Self {
         Self::Aborted("its stream ended with no finish reason".to_owned())
     }
@@ -58,10 +65,11 @@ impl EngineError {
 impl From<Status> for EngineError {
     fn from(status: Status) -> Self {
         // Only a status that this side made up, for a broken connection, has a source.
-        if let Some(cause) =
-            std::iter::successors(status.source(), |error| (*error).source()).last()
-        {
-            return Self::Lost(cause.to_string());
+        let causes = || std::iter::successors(status.source(), |error| (*error).source());
+        if let Some(cause) = causes().last() {
+            let is_unreachable = causes().any(|cause| cause.is::<ConnectError>());
+            let lead = if is_unreachable { UNREACHABLE } else { "" };
+            return Self::Lost(format!("{lead}{cause}"));
         }
         let message = match status.message() {
             "" => status.code().description().to_owned(),

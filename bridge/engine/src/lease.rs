@@ -1,5 +1,5 @@
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
@@ -18,13 +18,22 @@ pub(crate) struct Lease {
     member: Arc<Member>,
     adapter: Arc<dyn Adapter>,
     /// Set when the call fails.
-    pub failed: Arc<AtomicBool>,
+    pub fault: Arc<OnceLock<Fault>>,
+}
+
+/// What a failed call says of its server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// It is well, or was gone before the call.
+    OfCall,
+    /// It got the call and then died or hung, so the job may have killed it.
+    ServerLost,
 }
 
 impl Lease {
     pub fn new(member: Arc<Member>, adapter: Arc<dyn Adapter>) -> Self {
         member.calls.fetch_add(1, Relaxed);
-        Self { member, adapter, failed: Arc::default() }
+        Self { member, adapter, fault: Arc::default() }
     }
 
     pub fn profile(&self) -> &Profile {
@@ -60,15 +69,15 @@ impl Lease {
         error: EngineError,
         suspects_constraint: bool,
     ) -> EngineError {
-        self.failed.store(true, Relaxed);
+        let may_be_lost = matches!(error, EngineError::Failed(_) | EngineError::Lost(_));
         let verdict = match &error {
             // Another server has taken its address.
             EngineError::Unimplemented(_) => Ok(Err(error.clone())),
-            EngineError::Failed(_) | EngineError::Lost(_) => {
-                timeout(DIAGNOSIS_TIMEOUT, check(&*self.adapter)).await
-            }
-            _ => return error,
+            _ if may_be_lost => timeout(DIAGNOSIS_TIMEOUT, check(&*self.adapter)).await,
+            _ => Ok(Ok(())),
         };
+        let is_lost = may_be_lost && !error.is_unreachable() && !matches!(verdict, Ok(Ok(())));
+        let _ = self.fault.set(if is_lost { Fault::ServerLost } else { Fault::OfCall });
         if let Ok(Err(cause)) = &verdict {
             self.member.take_out(&self.adapter, cause);
         }

@@ -4,6 +4,7 @@
 //! watches its health, and joins prefill servers to decode servers.
 
 mod adapters;
+pub mod affinity;
 mod channel;
 mod engines;
 mod error;

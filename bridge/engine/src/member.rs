@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 use tonic::transport::Endpoint;
 
 use crate::adapters::{Adapter, Profile, Role};
+use crate::affinity::Seen;
 use crate::{EngineError, Protocol};
 
 const DETECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -16,9 +17,6 @@ const RETRY_EVERY: Duration = Duration::from_millis(250);
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// A server that is up and does not fit is asked less often.
 const RECONSIDER_EVERY: Duration = Duration::from_secs(2);
-const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
-/// This protocol's check waits up to 20 s for the model to take a step.
-const SGLANG_NATIVE_CHECK_TIMEOUT: Duration = Duration::from_secs(25);
 
 pub(crate) struct Member {
     pub url: String,
@@ -31,16 +29,22 @@ pub(crate) struct Member {
     /// A server that hangs or loses power closes no connection, so its calls must be told.
     pub went_silent: Notify,
     pub calls: AtomicUsize,
+    seen: Mutex<Seen>,
 }
 
 impl Member {
     pub fn new(url: &str, role: Role, endpoint: Endpoint) -> Self {
-        let (adapter, went_down, went_silent, calls) = Default::default();
-        Self { url: url.to_owned(), role, endpoint, adapter, went_down, went_silent, calls }
+        let (adapter, went_down, went_silent, calls, seen) = Default::default();
+        Self { url: url.to_owned(), role, endpoint, adapter, went_down, went_silent, calls, seen }
     }
 
     pub fn adapter(&self) -> Option<Arc<dyn Adapter>> {
         self.slot().clone()
+    }
+
+    /// The prompts that its cache is taken to hold.
+    pub fn seen(&self) -> MutexGuard<'_, Seen> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Finds the server's protocol, on a new connection. Only a healthy server is returned.
@@ -60,6 +64,8 @@ impl Member {
 
     pub fn put_in_service(&self, adapter: Arc<dyn Adapter>) {
         let protocol = adapter.profile().protocol.name();
+        // It may have restarted, with an empty cache.
+        *self.seen() = Seen::default();
         *self.slot() = Some(adapter);
         tracing::info!(engine = self.url, protocol, "engine in service");
     }
@@ -119,9 +125,7 @@ impl Member {
 }
 
 pub(crate) async fn check(adapter: &dyn Adapter) -> Result<(), EngineError> {
-    let is_slow = adapter.profile().protocol == Protocol::SglangNative;
-    let patience = if is_slow { SGLANG_NATIVE_CHECK_TIMEOUT } else { CHECK_TIMEOUT };
-    match timeout(patience, adapter.is_healthy()).await.map_err(|_| silent())? {
+    match timeout(adapter.health_timeout(), adapter.is_healthy()).await.map_err(|_| silent())? {
         Ok(true) => Ok(()),
         Ok(false) => Err(EngineError::Lost("it reports that it is not healthy".to_owned())),
         Err(lost @ EngineError::Lost(_)) => Err(lost),

@@ -1,20 +1,24 @@
-//! Gives each call to the least loaded healthy server, and to another if that one fails it early.
+//! Gives each call to the healthy server that suits it best, by cached prefix and load, and to
+//! another if that one fails it early.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use futures_util::{StreamExt, TryFutureExt, future, stream};
 use inferry_generation::{EngineInfo, Generation};
 use tokio::task::JoinSet;
 
 use crate::adapters::{Adapter, Part, Role};
+use crate::affinity::{Offer, Prefix, choose};
 use crate::expectation::can_take;
-use crate::lease::Lease;
+use crate::lease::{Fault, Lease};
 use crate::member::{Member, silent};
 use crate::{Engine, EngineError, Steps, split};
 
 /// SGLang reports a few tokens less than other engines for the same context.
 const CONTEXT_SLACK: usize = 16;
+/// One lost server is bad luck. After two, the job may be what kills them.
+const MAX_SERVERS_LOST: usize = 2;
 
 pub(crate) struct Router {
     pool: Arc<Pool>,
@@ -60,11 +64,13 @@ impl Pool {
         let mut tried = vec![false; self.members.len()];
         let mut last_error = EngineError::Lost("no healthy one can take the job".to_owned());
         let turn = self.turn.fetch_add(1, Relaxed);
+        let (prefix, mut servers_lost) = (self.prefix(generation), 0);
         loop {
-            let picks = self.roles.iter().map(|&role| self.pick(role, generation, &tried, turn));
+            let picks =
+                self.roles.iter().map(|&role| self.pick(role, generation, &prefix, &tried, turn));
             let Some(mut picks) = picks.collect::<Option<Vec<_>>>() else { return Err(last_error) };
             let mut suspects: Vec<_> =
-                picks.iter().map(|(at, lease)| (*at, Arc::clone(&lease.failed))).collect();
+                picks.iter().map(|(at, lease)| (*at, Arc::clone(&lease.fault))).collect();
             let mut steps = match (picks.pop(), picks.pop()) {
                 (Some((_, decode)), Some((_, prefill))) => split::call(prefill, decode, generation),
                 (Some((_, whole)), None) => whole.call(generation, Part::Whole),
@@ -75,7 +81,7 @@ impl Pool {
             let outcome = tokio::select! {
                 outcome = split::beginning(&mut steps) => outcome,
                 ((), which, _) = future::select_all(silences) => {
-                    suspects[which].1.store(true, Relaxed);
+                    let _ = suspects[which].1.set(Fault::ServerLost);
                     Err(silent())
                 }
             };
@@ -87,9 +93,15 @@ impl Pool {
                 }
                 Err(error) => error,
             };
+            let is_lost = |fault: &OnceLock<Fault>| fault.get() == Some(&Fault::ServerLost);
+            servers_lost += suspects.iter().filter(|(_, fault)| is_lost(fault)).count();
+            if servers_lost >= MAX_SERVERS_LOST {
+                tracing::warn!("a call lost {servers_lost} engines, and is given to no other");
+                return Err(last_error);
+            }
             // The one that failed is replaced if it can be. Else its partner is, since either side
             // of a split may report the other's fault.
-            suspects.sort_by_key(|(_, failed)| !failed.load(Relaxed));
+            suspects.sort_by_key(|(_, fault)| fault.get().is_none());
             let is_replaceable = |at: &usize| {
                 let role = self.members[*at].role;
                 self.candidates(role, generation, &tried).any(|(other, _)| other != *at)
@@ -98,6 +110,14 @@ impl Pool {
                 Some(at) => tried[at] = true,
                 None => return Err(last_error),
             }
+        }
+    }
+
+    /// Empty where there is no choice of servers to read the prompt.
+    fn prefix(&self, generation: &Generation) -> Prefix {
+        match self.members.iter().filter(|member| member.role != Role::Decode).count() {
+            ..=1 => Prefix::default(),
+            _ => Prefix::of_ids(&generation.prompt, generation.sampling.cache_key.as_deref()),
         }
     }
 
@@ -117,6 +137,7 @@ impl Pool {
         &self,
         role: Role,
         generation: &Generation,
+        prefix: &Prefix,
         tried: &[bool],
         turn: usize,
     ) -> Option<(usize, Lease)> {
@@ -124,10 +145,22 @@ impl Pool {
         let first = turn.checked_rem(candidates.len())?;
         candidates.rotate_left(first);
         let needed = generation.prompt.len() + generation.max_tokens as usize;
-        let (at, adapter) = candidates.into_iter().min_by_key(|(at, adapter)| {
-            let would_cut = adapter.profile().info.context_length as usize + CONTEXT_SLACK < needed;
-            (would_cut, self.members[*at].calls.load(Relaxed))
-        })?;
+        let has_room = |(_, adapter): &(usize, Arc<dyn Adapter>)| {
+            adapter.profile().info.context_length as usize + CONTEXT_SLACK >= needed
+        };
+        if candidates.iter().any(has_room) {
+            candidates.retain(has_room);
+        }
+        let offer = |member: &Member| Offer {
+            worth: member.seen().worth(prefix),
+            load: member.calls.load(Relaxed),
+        };
+        let offers = Vec::from_iter(candidates.iter().map(|(at, _)| offer(&self.members[*at])));
+        let (at, adapter) = candidates.swap_remove(choose(&offers)?);
+        // A decode server is handed the prompt's cache, so only its load counts.
+        if role != Role::Decode {
+            self.members[at].seen().add(prefix);
+        }
         Some((at, Lease::new(Arc::clone(&self.members[at]), adapter)))
     }
 }

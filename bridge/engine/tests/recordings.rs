@@ -74,6 +74,7 @@ fn generation(folder: &str, recording: &Recording) -> Generation {
         logprobs: read(&seen["logprobs"]),
         prompt_logprobs: read(&seen["prompt_logprobs"]),
         hidden_states: read(&seen["hidden_states"]),
+        cache_key: None,
     };
     Generation {
         prompt: read::<Vec<u32>>(&seen["prompt"]).into(),

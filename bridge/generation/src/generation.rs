@@ -35,6 +35,8 @@ pub struct Sampling {
     /// The same, for the prompt's tokens.
     pub prompt_logprobs: Option<u32>,
     pub hidden_states: bool,
+    /// Calls with the same key go to the same engine, as far as its load allows.
+    pub cache_key: Option<String>,
 }
 
 impl Sampling {

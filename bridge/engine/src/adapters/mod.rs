@@ -14,6 +14,7 @@ pub(crate) mod vllm_native;
 pub(crate) mod vllm_smg;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use inferry_generation::{EngineInfo, Generation};
 use inferry_proto::health::check_response::Status as Health;
@@ -30,6 +31,11 @@ pub(crate) trait Adapter: Send + Sync {
     fn call(&self, generation: &Generation, part: Part) -> Steps;
 
     async fn is_healthy(&self) -> Result<bool, EngineError>;
+
+    /// A server whose health check takes longer counts as silent.
+    fn health_timeout(&self) -> Duration {
+        Duration::from_secs(10)
+    }
 
     /// A zip of the model's tokenizer files.
     async fn tokenizer_archive(&self) -> Result<Vec<u8>, EngineError> {

@@ -105,6 +105,7 @@ fn request(generation: &Generation, part: Part, known_eos: &[u32]) -> GenerateRe
         logprobs,
         prompt_logprobs,
         hidden_states,
+        cache_key: _,
     } = **sampling;
     let sampling_params = SamplingParams {
         temperature,

@@ -85,6 +85,7 @@ fn request(generation: &Generation, bias_length: Option<u32>) -> GenerateRequest
         logprobs,
         prompt_logprobs,
         hidden_states: _,
+        cache_key: _,
     } = **sampling;
     GenerateRequest {
         request_id: call_id(),

@@ -80,6 +80,7 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
         logprobs,
         prompt_logprobs,
         hidden_states: _,
+        cache_key: _,
     } = **sampling;
     let candidates = |count| CandidateCount { top_n: Some(count) };
     let kv_transfer_params = match part {

@@ -76,6 +76,7 @@ fn request(generation: &Generation, part: &Part, known_eos: &[u32]) -> GenerateR
         logprobs,
         prompt_logprobs,
         hidden_states: _,
+        cache_key: _,
     } = **sampling;
     let sampling_params = SamplingParams {
         temperature: Some(temperature),

@@ -68,6 +68,7 @@ pub(super) fn sampling(
         logprobs: rules.logprobs,
         prompt_logprobs: rules.logprobs.filter(|_| rules.echo),
         hidden_states: rules.hidden_states,
+        cache_key: job.cache_key().map(str::to_owned),
     })
 }
 

@@ -2,6 +2,8 @@
 
 mod reader;
 
+use std::time::Duration;
+
 use inferry_generation::{Constraint, Generation, Sampling};
 use inferry_proto::sglang_native::sampling_params::Constraint as Wire;
 use inferry_proto::sglang_native::sglang_service_client::SglangServiceClient;
@@ -57,6 +59,11 @@ impl Adapter for SglangNative {
         let reply = if_implemented(self.client.clone().health_check(Empty {}).await)?;
         Ok(reply.is_none_or(|health| health.healthy))
     }
+
+    /// The check waits up to 20 s for the model to take a step.
+    fn health_timeout(&self) -> Duration {
+        Duration::from_secs(25)
+    }
 }
 
 fn request(generation: &Generation, part: Part) -> GenerateRequest {
@@ -78,6 +85,7 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
         logprobs,
         prompt_logprobs,
         hidden_states,
+        cache_key: _,
     } = **sampling;
     let stop_ids = sampling.stop_ids_beyond(&[]).into_iter().map(i64::from);
     let sampling_params = SamplingParams {

@@ -1,0 +1,142 @@
+//! Which of several places has a prompt's start in its cache, and whether that is worth its load.
+//!
+//! A place is an engine to its worker, and a worker to its peers. Engines don't tell what they
+//! hold, so a place is taken to hold what it was sent lately.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use sha2::{Digest, Sha256};
+
+/// As token ids, the 16 tokens of vLLM's smallest cached block.
+const MIN_MARK_DISTANCE: usize = 64;
+/// Marks thin out, so that a long prompt has few and a match is still known to a sixteenth.
+const MARKS_PER_DOUBLING: usize = 16;
+/// With the generation before it, about 2,000 prompts of 4,000 tokens, in 3 MiB.
+const MARKS_PER_GENERATION: usize = 100_000;
+/// A known `prompt_cache_key` counts as this many bytes more than the whole prompt.
+const KEY_WORTH: usize = 16 << 10;
+/// The cached bytes, about 128 tokens, that are worth one more call beside them.
+const BYTES_PER_CALL: usize = 512;
+/// However much is cached, a place may lead the least loaded by only this and half of that load.
+const MAX_LEAD: usize = 4;
+
+/// Hashes of ever longer starts of a prompt. They are the same on every machine.
+#[derive(Clone, Debug, Default)]
+pub struct Prefix {
+    pub marks: Vec<u64>,
+    /// The hash of the job's `prompt_cache_key`.
+    pub key: Option<u64>,
+}
+
+impl Prefix {
+    pub(crate) fn of_ids(ids: &[u32], key: Option<&str>) -> Self {
+        let mut marker = Marker::default();
+        marker.write(&Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes())));
+        marker.finish(key)
+    }
+}
+
+/// Makes a [`Prefix`] of bytes, however they are cut.
+#[derive(Default)]
+pub struct Marker {
+    hasher: Sha256,
+    marks: Vec<u64>,
+    last_mark_at: usize,
+    length: usize,
+}
+
+impl Marker {
+    pub fn write(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let next_mark_at = mark_after(self.last_mark_at);
+            let (head, rest) = bytes.split_at(bytes.len().min(next_mark_at - self.length));
+            self.hasher.update(head);
+            self.length += head.len();
+            if self.length == next_mark_at {
+                self.marks.push(self.hash());
+                self.last_mark_at = next_mark_at;
+            }
+            bytes = rest;
+        }
+    }
+
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// Of all that is written so far.
+    pub fn hash(&self) -> u64 {
+        shorten(self.hasher.clone())
+    }
+
+    pub fn finish(self, key: Option<&str>) -> Prefix {
+        Prefix { marks: self.marks, key: key.map(|key| hash(&[b"key ", key.as_bytes()])) }
+    }
+}
+
+pub fn hash(parts: &[&[u8]]) -> u64 {
+    shorten(parts.iter().fold(Sha256::new(), Digest::chain_update))
+}
+
+fn shorten(hasher: Sha256) -> u64 {
+    hasher.finalize().iter().take(8).fold(0, |short, &byte| short << 8 | u64::from(byte))
+}
+
+fn mark_after(offset: usize) -> usize {
+    let doubling = offset.checked_ilog2().map_or(0, |bits| 1 << bits);
+    offset.saturating_add(MIN_MARK_DISTANCE.max(doubling / MARKS_PER_DOUBLING))
+}
+
+/// The prompts that a place was sent lately.
+#[derive(Default)]
+pub struct Seen {
+    newer: HashSet<u64>,
+    older: HashSet<u64>,
+}
+
+impl Seen {
+    pub fn add(&mut self, prefix: &Prefix) {
+        if self.newer.len() >= MARKS_PER_GENERATION {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        self.newer.extend(prefix.marks.iter().chain(&prefix.key));
+    }
+
+    /// How many of the prompt's bytes are likely cached. A known key outweighs any other match.
+    pub fn worth(&self, prefix: &Prefix) -> usize {
+        let has = |mark: &&u64| self.newer.contains(mark) || self.older.contains(mark);
+        let span = |marks: usize| (0..marks).fold(0, |offset, _| mark_after(offset));
+        let cached = span(prefix.marks.iter().take_while(has).count());
+        match prefix.key.as_ref().filter(has) {
+            Some(_) => cached.saturating_add(span(prefix.marks.len())).saturating_add(KEY_WORTH),
+            None => cached,
+        }
+    }
+}
+
+/// What a place has to offer for one prompt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// From [`Seen::worth`].
+    pub worth: usize,
+    /// The calls that it runs now.
+    pub load: usize,
+}
+
+impl Offer {
+    /// The highest load at which this offer is still no worse than that of the least loaded place.
+    pub fn bearable_load(self, idlest: Self) -> usize {
+        let earned = self.worth.saturating_sub(idlest.worth) / BYTES_PER_CALL;
+        idlest.load.saturating_add(earned.min(MAX_LEAD + idlest.load / 2))
+    }
+}
+
+/// The position of the offer that has most cached at a bearable load. Of equals, the first.
+pub fn choose(offers: &[Offer]) -> Option<usize> {
+    let idlest = *offers.iter().min_by_key(|offer| (offer.load, Reverse(offer.worth)))?;
+    (offers.iter().enumerate())
+        .filter(|(_, offer)| offer.load <= offer.bearable_load(idlest))
+        .min_by_key(|(_, offer)| (Reverse(offer.worth), offer.load))
+        .map(|(at, _)| at)
+}
