@@ -1,7 +1,9 @@
-//! A gRPC engine with no model, which sends a token at a steady pace.
+//! A gRPC engine with no model, which sends a token at a steady pace and keeps notes.
 
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -10,55 +12,148 @@ use inferry_proto::smg::*;
 use inferry_proto::vllm_smg::generate_response::Response as Message;
 use inferry_proto::vllm_smg::vllm_engine_server::{VllmEngine, VllmEngineServer};
 use inferry_proto::vllm_smg::*;
-use tokio::net::TcpListener;
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tonic::codegen::BoxStream;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
-#[derive(Clone, Copy)]
-pub struct Pace {
+use crate::cache::PrefixCache;
+
+const CONTEXT_LENGTH: u32 = 1 << 20;
+
+#[derive(Clone)]
+pub struct Behaviour {
+    /// Between steps, which all streams take together, as in a real engine. Zero is no wait.
     pub interval: Duration,
-    /// A real engine steps all its sequences together. Staggered streams are the worst case.
-    pub staggered: bool,
+    /// Every answer, over and over.
+    pub answer: Arc<[u32]>,
+    /// The tokens that its prefix cache holds.
+    pub cache_tokens: usize,
+    /// For each prompt token that is not cached.
+    pub prefill: Duration,
 }
 
-struct PacedEngine {
-    pace: Pace,
-    epoch: Instant,
-    calls: AtomicU32,
+impl Behaviour {
+    pub fn paced(interval_ms: u64) -> Self {
+        // SmolLM2's common words and word pieces.
+        let answer = (0..4000).map(|position| 1000 + position * 37 % 4000).collect();
+        let interval = Duration::from_millis(interval_ms);
+        Self { interval, answer, cache_tokens: 0, prefill: Duration::ZERO }
+    }
+}
+
+/// What an engine saw since its notes were last taken.
+#[derive(Default)]
+pub struct Notes {
+    pub calls: usize,
+    pub most_at_once: usize,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    /// The sum of the prompts' hashes.
+    pub prompts_hash: u64,
+    /// When each token left, for calls that have a `seed`.
+    pub sent: HashMap<i32, Vec<Instant>>,
+}
+
+/// Dropping it stops the server.
+pub struct Engine {
+    pub address: SocketAddr,
+    state: Arc<State>,
+    _alive: oneshot::Sender<()>,
+}
+
+struct Service(Arc<State>);
+
+struct State {
+    behaviour: Behaviour,
     tokenizer: String,
+    epoch: Instant,
+    notes: Mutex<Notes>,
+    cache: Mutex<PrefixCache>,
+    /// Each open call holds a clone.
+    running: Arc<()>,
 }
 
-pub async fn start(pace: Pace, tokenizer: &str) -> std::io::Result<SocketAddr> {
-    let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let address = listener.local_addr()?;
-    let engine =
-        PacedEngine { pace, epoch: Instant::now(), calls: 0.into(), tokenizer: tokenizer.into() };
-    let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
-    let server = tonic::transport::Server::builder();
-    tokio::spawn(server.serve_with_incoming(VllmEngineServer::new(engine), connections));
-    Ok(address)
+impl Engine {
+    /// On a thread of its own, so that its steps don't wait for the callers.
+    pub fn start(behaviour: &Behaviour, tokenizer: &str) -> std::io::Result<Self> {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+        listener.set_nonblocking(true)?;
+        let state = Arc::new(State {
+            behaviour: behaviour.clone(),
+            tokenizer: tokenizer.to_owned(),
+            epoch: Instant::now(),
+            notes: Mutex::default(),
+            cache: Mutex::new(PrefixCache::new(behaviour.cache_tokens)),
+            running: Arc::default(),
+        });
+        let (address, (alive, dropped)) = (listener.local_addr()?, oneshot::channel());
+        let service = VllmEngineServer::new(Service(Arc::clone(&state)));
+        crate::on_own_thread(async move || {
+            let listener = tokio::net::TcpListener::from_std(listener)?;
+            let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+            tokio::spawn(
+                tonic::transport::Server::builder().serve_with_incoming(service, connections),
+            );
+            Ok(dropped.await?)
+        });
+        Ok(Self { address, state, _alive: alive })
+    }
+
+    pub fn take_notes(&self) -> Notes {
+        std::mem::take(&mut lock(&self.state.notes))
+    }
+
+    pub fn running(&self) -> usize {
+        Arc::strong_count(&self.state.running) - 1
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[tonic::async_trait]
-impl VllmEngine for PacedEngine {
+impl VllmEngine for Service {
     async fn generate(
         &self,
         request: Request<GenerateRequest>,
     ) -> Result<Response<BoxStream<GenerateResponse>>, Status> {
-        let params = request.into_inner().sampling_params.unwrap_or_default();
-        let Pace { interval, staggered } = self.pace;
-        let call = self.calls.fetch_add(1, Ordering::Relaxed);
-        let phase = if staggered { interval * (call % 100) / 100 } else { Duration::ZERO };
-        let next_step = self.epoch.elapsed().div_duration_f64(interval) as u32 + 1;
-        let first = self.epoch + interval * next_step + phase;
+        let Self(state) = self;
+        let GenerateRequest { tokenized, sampling_params, .. } = request.into_inner();
+        let (prompt, params) =
+            (tokenized.unwrap_or_default().input_ids, sampling_params.unwrap_or_default());
+        let Behaviour { interval, ref answer, prefill, .. } = state.behaviour;
+        let answer = answer.iter().cycle().take(params.max_tokens.unwrap_or(16) as usize);
+        let answer = Vec::from_iter(answer.copied());
+        let (running, cached) = (Arc::clone(&state.running), lock(&state.cache).read(&prompt));
+        let mut notes = lock(&state.notes);
+        notes.calls += 1;
+        notes.most_at_once = notes.most_at_once.max(Arc::strong_count(&running) - 1);
+        notes.prompt_tokens += prompt.len();
+        notes.cached_tokens += cached;
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&prompt);
+        notes.prompts_hash = notes.prompts_hash.wrapping_add(hash);
 
-        let chunks =
-            stream::iter(0..params.max_tokens.unwrap_or(16)).then(move |position| async move {
-                tokio::time::sleep_until(first + interval * position).await;
-                Message::Chunk(chunk(position, params.logprobs))
-            });
+        let ready = state.epoch.elapsed() + prefill * (prompt.len() - cached) as u32;
+        let first_step =
+            ready.as_nanos().checked_div(interval.as_nanos()).map(|step| step as u32 + 1);
+        let (state, seed, logprobs) = (Arc::clone(state), params.seed, params.logprobs);
+        let chunks = stream::iter(answer.into_iter().zip(0..)).then(move |(id, position)| {
+            let (state, running) = (Arc::clone(&state), Arc::clone(&running));
+            async move {
+                if let Some(first_step) = first_step {
+                    tokio::time::sleep_until(state.epoch + interval * (first_step + position))
+                        .await;
+                }
+                if let Some(seed) = seed {
+                    lock(&state.notes).sent.entry(seed).or_default().push(Instant::now());
+                }
+                drop(running);
+                Message::Chunk(chunk(id, logprobs))
+            }
+        });
         let messages = chunks.chain(stream::iter([inferry_testkit::complete("length")]));
         let responses = messages.map(|message| Ok(GenerateResponse { response: Some(message) }));
         Ok(Response::new(responses.boxed()))
@@ -68,8 +163,8 @@ impl VllmEngine for PacedEngine {
         Ok(Response::new(ModelInfo {
             model_path: DEMO_MODEL.into(),
             served_model_name: DEMO_MODEL.into(),
-            tokenizer_path: self.tokenizer.clone(),
-            max_context_length: 8192,
+            tokenizer_path: self.0.tokenizer.clone(),
+            max_context_length: CONTEXT_LENGTH,
             vocab_size: 49_152,
             eos_token_ids: vec![2],
         }))
@@ -80,9 +175,7 @@ impl VllmEngine for PacedEngine {
     }
 }
 
-fn chunk(position: u32, logprobs: Option<i32>) -> Chunk {
-    // SmolLM2's common words and word pieces.
-    let id = 1000 + position * 37 % 4000;
+fn chunk(id: u32, logprobs: Option<i32>) -> Chunk {
     let output_logprobs = logprobs.map(|count| {
         let ranks = 0..count.unsigned_abs();
         let top = TopLogprobs {

@@ -1,97 +1,125 @@
-//! Runs one load through inferry and through SMG, in turns, on the same paced engine.
+//! Runs the same loads through inferry and through SMG, in turns, on the same kind of paced engine.
 
+mod affinity;
+mod cache;
+mod caller;
+mod costs;
 mod engine;
-mod load;
+mod latency;
+mod prose;
+mod report;
+mod scale;
 mod subject;
 mod usage;
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use clap::{Parser, value_parser};
+use anyhow::Context;
+use clap::{Parser, ValueEnum, value_parser};
+use tokio::sync::oneshot;
 
-use engine::Pace;
-use load::Load;
-use subject::Subject;
+use report::Comparison;
 
-/// Reports CPU per token and peak memory of everything between caller and engine. Linux only.
+/// A part that takes longer has hung.
+const PATIENCE_PER_ROUND: Duration = Duration::from_secs(300);
+
+/// Measures everything between caller and engine, on the loopback address. Linux only.
 #[derive(Parser)]
 struct Args {
+    /// What to run [default: all]
+    parts: Vec<Part>,
     /// The inferry binary
     #[arg(long)]
     inferry: String,
-    /// The smg program; without it, inferry runs alone
+    /// The smg program
     #[arg(long)]
-    smg: Option<PathBuf>,
-    /// Chats at once
-    #[arg(long, default_value_t = 256, value_parser = value_parser!(u32).range(1..=10_000))]
-    streams: u32,
-    /// Tokens in each answer
-    #[arg(long, default_value_t = 500, value_parser = value_parser!(u32).range(1..=8000))]
-    tokens: u32,
-    /// Milliseconds between a stream's tokens
-    #[arg(long, default_value_t = 20, value_parser = value_parser!(u64).range(1..=1000))]
-    interval_ms: u64,
-    /// Give each stream a clock of its own, so that tokens don't come in batches
+    smg: PathBuf,
+    /// How often to run each load
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u64).range(1..=20))]
+    rounds: u64,
+    /// Print each round's cost for each process, on standard error
     #[arg(long)]
-    staggered: bool,
-    /// Ask for logprobs with this many alternatives
-    #[arg(long, value_parser = value_parser!(u32).range(0..=20))]
-    top_logprobs: Option<u32>,
-    #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=20))]
-    rounds: u32,
+    details: bool,
+    /// Draw the costs into this SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// CPU and memory for 256 streams, over NATS and over HTTP
+    Tokens,
+    /// CPU for 128 streams with top-5 logprobs
+    Logprobs,
+    /// CPU for 32 KB prompts, new and growing
+    Prompts,
+    /// The latency of one-token jobs
+    Jobs,
+    /// The latency of a token, also beside 1 MB prompts
+    Latency,
+    /// CPU and memory at ten times each usual size
+    Tenfold,
+    /// 10,000 streams on one worker
+    Open,
+    /// Cached tokens and balance on four engines
+    Affinity,
+}
+
+struct Bench {
+    args: Args,
+    /// The folder of the model's files.
+    tokenizer: String,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let pace =
-        Pace { interval: Duration::from_millis(args.interval_ms), staggered: args.staggered };
-    let load = Load { streams: args.streams, tokens: args.tokens, top_logprobs: args.top_logprobs };
-    let tokenizer = inferry_testkit::folder_of(&inferry_testkit::smollm2_files().await);
-    let tokenizer = tokenizer.path().to_str().context("the temporary folder's name")?;
-    let engine = engine::start(pace, tokenizer).await?;
+    let folder = inferry_testkit::folder_of(&inferry_testkit::smollm2_files().await);
+    let tokenizer = folder.path().to_str().context("the temporary folder's name")?.to_owned();
+    let bench = Bench { args, tokenizer };
+    let Args { parts, rounds, plot, .. } = &bench.args;
 
-    let mut subjects = vec![Subject::inferry(&args.inferry, engine, tokenizer, args.streams).await];
-    if let Some(smg) = &args.smg {
-        subjects.push(Subject::smg(smg, engine, tokenizer).await?);
-    }
-    let patience = pace.interval * args.tokens * 10 + Duration::from_secs(60);
-    let tokens = f64::from(load.streams) * f64::from(load.tokens);
-    let mut costs = vec![Vec::new(); subjects.len()];
-    let mut expected_text = None;
-
-    println!("round  process      µs/token  peak MiB  seconds");
-    for round in 1..=args.rounds {
-        for (subject, costs) in subjects.iter().zip(&mut costs) {
-            tokio::time::timeout(patience, Load { tokens: 20, ..load }.run(&subject.caller))
-                .await??;
-            let (before, started) = (subject.usage()?, Instant::now());
-            let text = tokio::time::timeout(patience, load.run(&subject.caller)).await??;
-            let seconds = started.elapsed().as_secs_f64();
-            ensure!(*expected_text.get_or_insert(text.clone()) == text, "the answers differ");
-
-            let mut total = 0.0;
-            for ((name, after), (_, before)) in subject.usage()?.into_iter().zip(before) {
-                let micros = (after.cpu - before.cpu).as_secs_f64() * 1e6 / tokens;
-                let mebibytes = after.peak_kib / 1024;
-                println!("{round:>5}  {name:<12} {micros:>8.1}  {mebibytes:>8}  {seconds:>7.1}");
-                total += micros;
+    let mut comparisons = Vec::new();
+    for part in Part::value_variants().iter().filter(|it| parts.is_empty() || parts.contains(it)) {
+        let patience = PATIENCE_PER_ROUND * *rounds as u32;
+        for comparison in tokio::time::timeout(patience, run(&bench, *part)).await?? {
+            if comparisons.is_empty() {
+                report::print_head("Beside SMG", &Comparison::COLUMNS);
             }
-            costs.push(total);
+            comparison.print();
+            comparisons.push(comparison);
         }
     }
-
-    let medians: Vec<f64> = costs.into_iter().map(median).collect();
-    println!("\nworker and nats-server: {:.1} µs a token (median)", medians[0]);
-    if let [ours, theirs] = medians[..] {
-        println!("SMG: {theirs:.1} µs a token, so inferry costs {:.2} of that", ours / theirs);
+    if let Some(path) = plot {
+        std::fs::write(path, report::plot(&comparisons)?)
+            .with_context(|| format!("--plot {path:?}"))?;
     }
     Ok(())
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+/// A part either adds rows to the first table, or prints its own.
+async fn run(bench: &Bench, part: Part) -> anyhow::Result<Vec<Comparison>> {
+    match part {
+        Part::Tokens => return costs::tokens(bench).await,
+        Part::Logprobs => return costs::logprobs(bench).await,
+        Part::Prompts => return costs::prompts(bench).await,
+        Part::Jobs => return costs::jobs(bench).await,
+        Part::Latency => latency::run(bench).await?,
+        Part::Tenfold => scale::tenfold(bench).await?,
+        Part::Open => scale::open_streams(bench).await?,
+        Part::Affinity => affinity::run(bench).await?,
+    }
+    Ok(Vec::new())
+}
+
+fn on_own_thread(
+    work: impl AsyncFnOnce() -> anyhow::Result<()> + Send + 'static,
+) -> oneshot::Receiver<anyhow::Result<()>> {
+    let (sender, outcome) = oneshot::channel();
+    std::thread::spawn(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        sender.send(runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(work())))
+    });
+    outcome
 }

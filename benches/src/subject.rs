@@ -1,67 +1,154 @@
 //! What is measured: the processes between caller and engine, all on the loopback address.
 
-use std::net::{SocketAddr, TcpListener};
-use std::path::Path;
+use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use inferry_client::Client;
 use inferry_local::NatsServer;
 use inferry_testkit::{Bus, Process};
+use serde_json::json;
 
-use crate::load::{Caller, Load};
+use crate::Bench;
+use crate::caller::{Address, Caller, chat, question};
+use crate::engine::{Behaviour, Engine};
 use crate::usage::Usage;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// Without gateways, it is called over NATS. The workers share the engines evenly.
+    Inferry {
+        workers: usize,
+        gateways: usize,
+        flags: &'static [&'static str],
+    },
+    Smg {
+        gateways: usize,
+        flags: &'static [&'static str],
+    },
+}
+
+impl Kind {
+    pub const NATS: Self = Self::Inferry { workers: 1, gateways: 0, flags: &[] };
+    pub const HTTP: Self = Self::Inferry { workers: 1, gateways: 1, flags: &[] };
+    pub const SMG: Self = Self::Smg { gateways: 1, flags: &["--policy", "round_robin"] };
+}
+
 pub struct Subject {
-    pub caller: Caller,
-    name: &'static str,
-    process: Process,
+    /// One for each way in.
+    pub callers: Vec<Caller>,
+    pub addresses: Vec<Address>,
+    processes: Vec<(&'static str, Process)>,
     nats: Option<NatsServer>,
+    pub engines: Vec<Engine>,
 }
 
 impl Subject {
-    pub async fn inferry(program: &str, engine: SocketAddr, tokenizer: &str, slots: u32) -> Self {
-        let bus = Bus::start().await;
-        let (engine, slots) = (format!("http://{engine}"), slots.to_string());
-        let flags = ["--engine", &engine, "--tokenizer", tokenizer, "--max-concurrency", &slots];
-        let process = bus.worker(program, &flags).await;
-        let caller = Caller::Nats(Client::new(bus.nats));
-        Self { caller, name: "worker", process, nats: Some(bus.server) }
+    /// Starts it on engines of its own, and waits until it answers.
+    pub async fn start(
+        bench: &Bench,
+        kind: Kind,
+        behaviour: &Behaviour,
+        engines: usize,
+    ) -> anyhow::Result<Self> {
+        let engines = (0..engines).map(|_| Engine::start(behaviour, &bench.tokenizer));
+        let (callers, addresses, processes, nats) = Default::default();
+        let mut subject = Self {
+            callers,
+            addresses,
+            processes,
+            nats,
+            engines: engines.collect::<Result<_, _>>()?,
+        };
+        match kind {
+            Kind::Inferry { workers, gateways, flags } => {
+                subject.add_inferry(bench, workers, gateways, flags).await?;
+            }
+            Kind::Smg { gateways, flags } => {
+                (0..gateways).try_for_each(|_| subject.add_smg(bench, flags))?;
+            }
+        }
+        for address in &subject.addresses {
+            let caller = Caller::connect(address).await?;
+            subject.wait_for(&caller).await?;
+            subject.callers.push(caller);
+        }
+        Ok(subject)
     }
 
-    pub async fn smg(program: &Path, engine: SocketAddr, tokenizer: &str) -> anyhow::Result<Self> {
+    async fn add_inferry(
+        &mut self,
+        bench: &Bench,
+        workers: usize,
+        gateways: usize,
+        flags: &[&str],
+    ) -> anyhow::Result<()> {
+        let (bus, program) = (Bus::start().await, &bench.args.inferry);
+        let url = bus.server.url();
+        for engines in self.engines.chunks(self.engines.len() / workers) {
+            let engines = Vec::from_iter(engines.iter().map(|it| format!("http://{}", it.address)));
+            let usual = ["--engine", &engines.join(","), "--tokenizer", &bench.tokenizer];
+            let flags = [&usual, flags, &["--max-concurrency", "10000"]].concat();
+            self.processes.push(("worker", bus.worker(program, &flags).await));
+        }
+        for _ in 0..gateways {
+            let address = format!("127.0.0.1:{}", free_port()?);
+            let flags = ["gateway", "--nats", &url, "--listen", &address];
+            self.processes.push(("gateway", Process::spawn(program, &flags)));
+            self.addresses.push(Address::Http(format!("http://{address}")));
+        }
+        self.addresses.extend((gateways == 0).then_some(Address::Nats(url)));
+        self.nats = Some(bus.server);
+        Ok(())
+    }
+
+    fn add_smg(&mut self, bench: &Bench, flags: &[&str]) -> anyhow::Result<()> {
         let (port, metrics_port) = (free_port()?, free_port()?);
         let process = Process::from_command(
-            tokio::process::Command::new(program)
+            tokio::process::Command::new(&bench.args.smg)
                 .args(["launch", "--host", "127.0.0.1", "--port", &port])
                 .args(["--prometheus-host", "127.0.0.1", "--prometheus-port", &metrics_port])
-                .args(["--worker-urls", &format!("grpc://{engine}"), "--policy", "round_robin"])
-                .args(["--tokenizer-path", tokenizer]),
+                .args(["--tokenizer-path", &bench.tokenizer])
+                .args(flags)
+                .arg("--worker-urls")
+                .args(self.engines.iter().map(|engine| format!("grpc://{}", engine.address))),
         );
-        let client = reqwest::Client::builder().no_proxy().build()?;
-        let caller =
-            Caller::Http { client, url: format!("http://127.0.0.1:{port}/v1/chat/completions") };
+        self.processes.push(("smg", process));
+        self.addresses.push(Address::Http(format!("http://127.0.0.1:{port}")));
+        Ok(())
+    }
 
-        let (probe, started) = (Load { streams: 1, tokens: 2, top_logprobs: None }, Instant::now());
-        while let Err(error) = tokio::time::timeout(START_TIMEOUT, probe.run(&caller)).await? {
+    async fn wait_for(&self, caller: &Caller) -> anyhow::Result<()> {
+        let (probe, started) =
+            (|| caller.stream(chat(&question(0), 20, json!({}))), Instant::now());
+        while let Err(error) = tokio::time::timeout(START_TIMEOUT, probe()).await? {
             if started.elapsed() > START_TIMEOUT {
-                let log = process.stdout() + &process.stderr();
-                return Err(error.context(format!("SMG did not start:\n{log}")));
+                let logs = self.processes.iter().map(|(_, it)| it.stdout() + &it.stderr());
+                return Err(error.context(format!("no answer:\n{}", String::from_iter(logs))));
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
-        Ok(Self { caller, name: "smg", process, nats: None })
+        Ok(())
     }
 
-    pub fn usage(&self) -> anyhow::Result<Vec<(&'static str, Usage)>> {
-        let mut usage = vec![(self.name, Usage::of(self.process.id())?)];
+    /// Runs `work`, and tells what each process used for it.
+    pub async fn measure<T>(
+        &self,
+        work: impl Future<Output = anyhow::Result<T>>,
+    ) -> anyhow::Result<(T, Vec<(&'static str, Usage)>)> {
+        let mut ids = Vec::from_iter(self.processes.iter().map(|(name, it)| (*name, it.id())));
         if let Some(nats) = &self.nats {
-            usage
-                .push(("nats-server", Usage::of(nats.process_id().context("nats-server ended")?)?));
+            ids.push(("nats-server", nats.process_id().context("nats-server ended")?));
         }
-        Ok(usage)
+        let before: Vec<_> = ids.iter().map(|(_, id)| Usage::of(*id)).collect::<Result<_, _>>()?;
+        self.engines.iter().for_each(|engine| drop(engine.take_notes()));
+        let outcome = work.await?;
+        let used = |((name, id), before): ((_, _), Usage)| {
+            let after = Usage::of(id)?;
+            Ok((name, Usage { cpu: after.cpu - before.cpu, ..after }))
+        };
+        Ok((outcome, ids.into_iter().zip(before).map(used).collect::<anyhow::Result<_>>()?))
     }
 }
 

@@ -9,7 +9,7 @@ const CLOCK_TICK: Duration = Duration::from_millis(10);
 pub struct Usage {
     /// User and system time, of all threads.
     pub cpu: Duration,
-    pub peak_kib: u64,
+    pub peak_mib: f64,
 }
 
 impl Usage {
@@ -22,7 +22,14 @@ impl Usage {
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
         Ok(Self {
             cpu: CLOCK_TICK * ticks.sum::<Result<u32, _>>()?,
-            peak_kib: peak.context("the process has ended")?.trim().parse()?,
+            peak_mib: peak.context("the process has ended")?.trim().parse::<f64>()? / 1024.0,
         })
+    }
+
+    pub fn total(parts: &[(&str, Self)]) -> Self {
+        Self {
+            cpu: parts.iter().map(|(_, part)| part.cpu).sum(),
+            peak_mib: parts.iter().map(|(_, part)| part.peak_mib).sum(),
+        }
     }
 }
