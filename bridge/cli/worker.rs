@@ -55,6 +55,9 @@ pub struct Args {
     /// The same, for all jobs together
     #[arg(long, env = "INFERRY_REPLAY_MIB", value_name = "MIB", default_value_t = 256)]
     replay_mib: u16,
+    /// How long a job waits to hear which worker has its prompt cached; 0 keeps jobs from moving for that
+    #[arg(long, env = "INFERRY_AFFINITY_WAIT_MS", value_name = "MS", default_value_t = 25)]
+    affinity_wait_ms: u16,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -119,6 +122,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         drain_timeout: Duration::from_secs(args.drain_timeout.into()),
         replay_job_bytes: usize::from(args.replay_job_mib) << 20,
         replay_bytes: usize::from(args.replay_mib) << 20,
+        affinity_wait: Duration::from_millis(args.affinity_wait_ms.into()),
     };
     Ok(Worker::subscribe(client.nats().clone(), engine, model, config).await?)
 }

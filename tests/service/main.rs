@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod admission;
+mod affinity;
 mod ask;
 mod client;
 #[cfg(feature = "demo")]

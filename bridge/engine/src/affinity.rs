@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// As token ids, the 16 tokens of vLLM's smallest cached block.
@@ -22,7 +23,7 @@ const BYTES_PER_CALL: usize = 512;
 const MAX_LEAD: usize = 4;
 
 /// Hashes of ever longer starts of a prompt. They are the same on every machine.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Prefix {
     pub marks: Vec<u64>,
     /// The hash of the job's `prompt_cache_key`.
@@ -32,7 +33,7 @@ pub struct Prefix {
 impl Prefix {
     pub(crate) fn of_ids(ids: &[u32], key: Option<&str>) -> Self {
         let mut marker = Marker::default();
-        marker.write(&Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes())));
+        marker.write_ids(ids);
         marker.finish(key)
     }
 }
@@ -61,6 +62,10 @@ impl Marker {
         }
     }
 
+    pub fn write_ids(&mut self, ids: &[u32]) {
+        self.write(&Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes())));
+    }
+
     pub fn length(&self) -> usize {
         self.length
     }
@@ -68,6 +73,12 @@ impl Marker {
     /// Of all that is written so far.
     pub fn hash(&self) -> u64 {
         shorten(self.hasher.clone())
+    }
+
+    /// The first mark that covers this many bytes.
+    pub fn hash_of_first(&self, bytes: usize) -> Option<u64> {
+        let offsets = std::iter::successors(Some(mark_after(0)), |&at| Some(mark_after(at)));
+        self.marks.iter().zip(offsets).find(|(_, offset)| *offset >= bytes).map(|(mark, _)| *mark)
     }
 
     pub fn finish(self, key: Option<&str>) -> Prefix {

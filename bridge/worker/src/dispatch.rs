@@ -8,7 +8,7 @@ use futures_util::stream::SelectAll;
 use inferry_schemas::JobKind;
 
 use crate::job::Arrival;
-use crate::{QUEUE_GROUP, Shared, control, discovery, job, moving, peers, uploads};
+use crate::{QUEUE_GROUP, Shared, affinity, control, discovery, job, moving, peers, uploads};
 
 pub(crate) struct Inboxes {
     /// What brings new work. A drain ends these.
@@ -28,7 +28,9 @@ impl Inboxes {
         direct.push(nats.subscribe(subjects.upload(id, "*")).await?);
         direct.push(nats.subscribe(format!("{}>", peers.inbox)).await?);
         let mut work = SelectAll::new();
-        work.push(nats.subscribe(peers.healthy.clone()).await?);
+        for subject in [&peers.healthy, &shared.affinity.questions, &shared.affinity.hello] {
+            work.push(nats.subscribe(subject.clone()).await?);
+        }
         for (_, subject) in shared.discovery.job_subjects() {
             work.push(nats.queue_subscribe(subject.to_owned(), QUEUE_GROUP.into()).await?);
         }
@@ -59,6 +61,7 @@ fn dispatch(shared: &Arc<Shared>, message: Message) {
     if let Some(kind) = job_kind(shared, &message.subject) {
         return job::accept(shared, Arrival::new(kind, message), None);
     }
+    let Some(message) = affinity::receive(shared, message) else { return };
     match message.subject.strip_prefix(&shared.peers.inbox) {
         Some("grant") => peers::on_grant(shared, &message),
         Some("healthy") => peers::on_health_answer(shared, &message),

@@ -18,7 +18,7 @@ use crate::reply::{Outlet, Reply};
 use crate::stream::Stream;
 use crate::watch::Watch;
 use crate::whole::Whole;
-use crate::{Shared, choices};
+use crate::{Shared, affinity, choices};
 
 /// Nothing can cancel a job without `stream`, so it must end by itself.
 const WHOLE_ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
@@ -92,6 +92,16 @@ async fn run(
         return watch.through_cancel(moving).await.map(Ending::Moved);
     };
     // Boxed, so that a running job does not keep the room that these needed.
+    let slot = match slot {
+        Some(slot) => Some(slot),
+        None => {
+            match watch.through_cancel(Box::pin(affinity::place(shared, &job, &reply))).await? {
+                Some(Turn::Moved(slot)) => return Ok(Ending::Moved(slot)),
+                Some(Turn::Here(slot)) => Some(slot),
+                None => None,
+            }
+        }
+    };
     let (id, plan) = Box::pin(prepare(shared, &job, watch)).await?;
     let slot = match slot {
         Some(slot) => Some(slot),

@@ -1,6 +1,7 @@
 //! The NATS service: a task for each job, from its bytes to its last frame.
 
 mod admission;
+mod affinity;
 mod call;
 mod caller;
 mod choices;
@@ -31,6 +32,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use admission::Admission;
+use affinity::Affinity;
 use control::Controls;
 use discovery::Discovery;
 use history::Budget;
@@ -56,6 +58,8 @@ pub struct Config {
     /// The bytes kept for `replay`, of one job and of all.
     pub replay_job_bytes: usize,
     pub replay_bytes: usize,
+    /// How long a job waits for a peer to say what it has cached. Zero is no affinity among workers.
+    pub affinity_wait: Duration,
 }
 
 impl Default for Config {
@@ -68,6 +72,7 @@ impl Default for Config {
             drain_timeout: Duration::from_secs(30),
             replay_job_bytes: 16 << 20,
             replay_bytes: 256 << 20,
+            affinity_wait: Duration::from_millis(25),
         }
     }
 }
@@ -83,6 +88,7 @@ struct Shared {
     controls: Controls,
     uploads: Uploads,
     peers: Peers,
+    affinity: Affinity,
     discovery: Discovery,
     jobs: TaskTracker,
     errands: TaskTracker,
@@ -103,6 +109,7 @@ impl Shared {
             controls: Controls::new(Budget::new(config.replay_job_bytes, config.replay_bytes)),
             uploads: Uploads::default(),
             peers: Peers::new(&config.subjects, model.name(), &id),
+            affinity: Affinity::new(&config.subjects, &model, &id),
             discovery: Discovery::new(&id, &model, &config.subjects),
             jobs: TaskTracker::new(),
             errands: TaskTracker::new(),

@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use async_nats::{Message, Subject};
+use bytes::Bytes;
 use futures_util::StreamExt;
 use inferry_schemas::Subjects;
 use tokio::sync::oneshot;
@@ -27,7 +28,7 @@ pub(crate) struct Peers {
     spare: Subject,
     /// Every worker of the model that has a healthy engine answers here.
     pub healthy: Subject,
-    /// Followed by a worker's id, and then `grant`, `healthy` or `slot.<secret>`.
+    /// Followed by a worker's id, and then a topic, such as `grant` or `slot.<secret>`.
     workers: String,
     /// This worker's.
     pub inbox: String,
@@ -57,6 +58,14 @@ impl Peers {
         *lock(&self.heard_healthy)
     }
 
+    /// Keeps a slot for a peer. Returns the topic, under this worker's inbox, that takes the job.
+    pub fn reserve(&self, slot: Slot) -> String {
+        let secret = crate::new_secret();
+        let topic = format!("slot.{secret}");
+        lock(&self.reserved).insert(secret, (Instant::now(), slot));
+        topic
+    }
+
     pub fn take_reserved(&self, secret: &str) -> Option<Slot> {
         lock(&self.reserved).remove(secret).map(|(_, slot)| slot)
     }
@@ -70,7 +79,7 @@ impl Peers {
     }
 
     /// The message's reply subject, if it is a worker's.
-    fn sender(&self, message: &Message) -> Option<Subject> {
+    pub fn sender(&self, message: &Message) -> Option<Subject> {
         message.reply.clone().filter(|subject| subject.starts_with(&self.workers))
     }
 }
@@ -124,9 +133,7 @@ pub(crate) async fn lend_slots(shared: &Shared) {
 fn grant(shared: &Shared, asker: &Subject, slot: Slot) -> bool {
     let can_lend = shared.engine.is_available() && !asker.starts_with(&shared.peers.inbox);
     if can_lend {
-        let secret = crate::new_secret();
-        tell(shared, asker, Some(&format!("slot.{secret}")));
-        lock(&shared.peers.reserved).insert(secret, (Instant::now(), slot));
+        tell(shared, asker, Some(&shared.peers.reserve(slot)));
     }
     can_lend
 }
@@ -158,14 +165,18 @@ pub(crate) fn on_health_answer(shared: &Shared, message: &Message) {
     }
 }
 
-/// Sends an empty message, whose answer is to come under this worker's inbox.
-fn tell(shared: &Shared, subject: &Subject, answer_to: Option<&str>) {
+pub(crate) fn tell(shared: &Shared, subject: &Subject, answer_to: Option<&str>) {
+    say(shared, subject, answer_to, Bytes::new());
+}
+
+/// Sends a message, whose answer is to come under this worker's inbox.
+pub(crate) fn say(shared: &Shared, subject: &Subject, answer_to: Option<&str>, body: Bytes) {
     let (nats, subject) = (shared.nats.clone(), subject.clone());
     let reply = answer_to.map(|topic| format!("{}{topic}", shared.peers.inbox));
     shared.errand(async move {
         match reply {
-            Some(reply) => in_time(nats.publish_with_reply(subject, reply, "".into())).await,
-            None => in_time(nats.publish(subject, "".into())).await,
+            Some(reply) => in_time(nats.publish_with_reply(subject, reply, body)).await,
+            None => in_time(nats.publish(subject, body)).await,
         }
     });
 }

@@ -9,7 +9,7 @@ use inferry_text::Model;
 use tokio::time::{sleep, timeout};
 
 use crate::dispatch::Inboxes;
-use crate::{Config, Shared, peers};
+use crate::{Config, Shared, affinity, peers};
 
 const EXPIRE_EVERY: Duration = Duration::from_millis(250);
 /// How long jobs may still come, from servers that have not yet heard that the worker has left.
@@ -43,6 +43,7 @@ impl Worker {
             tokio::select! {
                 () = signal() => {}
                 () = peers::lend_slots(shared) => {}
+                () = affinity::announce(shared) => {}
             }
         })
         .await;
