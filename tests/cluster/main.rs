@@ -2,6 +2,8 @@
 
 #![cfg(test)]
 
+mod accounts;
+mod bad_bytes;
 mod contexts;
 mod logins;
 mod tls;

@@ -37,13 +37,7 @@ impl Bus {
     }
 
     pub async fn send(&self, subject: &str, body: impl Into<Vec<u8>>) -> Inbox {
-        let address = self.nats.new_inbox();
-        let inbox = Inbox(self.nats.subscribe(address.clone()).await.unwrap());
-        self.nats
-            .publish_with_reply(subject.to_owned(), address, body.into().into())
-            .await
-            .unwrap();
-        inbox
+        Inbox::of(&self.nats, subject, body).await
     }
 
     /// The one reply to a plain request.
@@ -55,6 +49,14 @@ impl Bus {
 pub struct Inbox(Subscriber);
 
 impl Inbox {
+    /// Publishes `body`, and takes the replies to it.
+    pub async fn of(nats: &async_nats::Client, subject: &str, body: impl Into<Vec<u8>>) -> Self {
+        let address = nats.new_inbox();
+        let inbox = Self(nats.subscribe(address.clone()).await.unwrap());
+        nats.publish_with_reply(subject.to_owned(), address, body.into().into()).await.unwrap();
+        inbox
+    }
+
     pub async fn message(&mut self) -> Message {
         patiently("a reply", self.0.next()).await.unwrap()
     }

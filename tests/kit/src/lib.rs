@@ -10,6 +10,7 @@ mod ports;
 mod process;
 mod raw_grpc;
 mod recording;
+pub mod roles;
 pub mod story;
 mod toy;
 pub mod vllm_http;

@@ -24,6 +24,10 @@ pub fn spare_port() -> u16 {
 pub async fn restart(server: NatsServer, arguments: &[&str]) -> NatsServer {
     let port = server.port();
     drop(server);
+    start_on(port, arguments).await
+}
+
+pub(crate) async fn start_on(port: u16, arguments: &[&str]) -> NatsServer {
     let started = async {
         // A killed process keeps its ports for a moment.
         loop {
