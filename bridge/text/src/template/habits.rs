@@ -8,6 +8,9 @@ pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning", "reasoning_content", 
 #[derive(Default)]
 pub(super) struct Habits {
     pub knows_developer_role: bool,
+    /// It renders a system turn where it stands: first, and after a user's.
+    pub keeps_first_system: bool,
+    pub keeps_later_system: bool,
     /// The roles whose text parts it joins by itself.
     pub roles_with_parts: Vec<&'static str>,
     /// It renders a message's calls only if the content is null.
@@ -71,7 +74,26 @@ impl Habits {
             renders("") && !renders("Hi")
         });
 
+        let keeps_order = |roles: &[&str]| {
+            let text = |at| format!("Turn {at}");
+            let turn = |(at, role)| json!({"role": role, "content": text(at)});
+            render(&roles.iter().enumerate().map(turn).collect()).is_some_and(|prompt| {
+                let places: Option<Vec<_>> =
+                    (0..roles.len()).map(|at| prompt.find(&text(at))).collect();
+                places.is_some_and(|places| places.is_sorted())
+            })
+        };
+
         Self {
+            keeps_first_system: keeps_order(&["system", "user"]),
+            keeps_later_system: keeps_order(&[
+                "system",
+                "user",
+                "system",
+                "assistant",
+                "user",
+                "system",
+            ]),
             knows_developer_role: ["'developer'", "\"developer\""]
                 .iter()
                 .any(|it| source.contains(it)),

@@ -4,7 +4,7 @@ use inferry_schemas::{Content, JobError, Message};
 use serde_json::{Map, Value, json};
 
 use super::habits::Habits;
-use super::history;
+use super::{fallback, history};
 use crate::validate::{Warnings, invalid};
 
 pub(super) const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
@@ -43,7 +43,7 @@ pub(super) fn normalize(
         history::name_reasoning(&mut turn, habits);
         turns.push(turn);
     }
-    Ok(turns)
+    Ok(fallback::demote_system_turns(turns, habits))
 }
 
 fn content(message: &Message, role: &str, habits: &Habits) -> Result<Value, String> {

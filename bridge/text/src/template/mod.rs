@@ -2,6 +2,7 @@
 
 mod bounds;
 mod continued;
+mod fallback;
 mod habits;
 mod history;
 mod messages;

@@ -26,6 +26,19 @@ fn prompts_equal_those_of_transformers() {
 }
 
 #[test]
+fn system_turns_that_may_fall_back_keep_their_place_in_every_template() {
+    let roles = ["system", "user", "system", "assistant", "user", "system"];
+    let turn = |(at, role)| json!({"role": role, "content": format!("Part {at}"), "fallback_role": "user"});
+    let job = json!({"messages": Vec::from_iter(roles.iter().enumerate().map(turn))});
+    for name in FAMILIES.iter().map(|family| family.0).chain(["gemma", "gemma3", "llama3"]) {
+        let prompt = prompt(&family(name), &job).unwrap_or_else(|error| panic!("{name}: {error}"));
+        let places: Vec<_> =
+            (0..roles.len()).map(|at| prompt.find(&format!("Part {at}"))).collect();
+        assert!(places[0].is_some() && places.is_sorted(), "{name}: {prompt}");
+    }
+}
+
+#[test]
 fn the_parsers_follow_from_the_template() {
     let others = [
         ("smollm2", "none", "none"),
