@@ -30,6 +30,7 @@ mod parse;
 mod part;
 mod subjects;
 mod token;
+mod tokenize;
 
 pub use answer::{Answer, Choice, Fold};
 pub use constraint::{JsonSchema, NamedSchema, ResponseFormat, StructuredOutputs};
@@ -45,3 +46,4 @@ pub use message::{Content, Message};
 pub use part::{Part, max_body_bytes};
 pub use subjects::{InvalidPrefix, Subjects};
 pub use token::{Logprob, TopLogprob};
+pub use tokenize::{Detokenize, Detokenized, Tokenize, TokenizerInfo, TokenizerQuery, Tokens};

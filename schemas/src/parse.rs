@@ -1,5 +1,5 @@
 use serde::Deserializer as _;
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeOwned, IgnoredAny, MapAccess, Visitor};
 use serde_path_to_error::Segment;
 
 use crate::{ErrorKind, Job, JobError};
@@ -22,17 +22,7 @@ impl Job {
     /// # Errors
     /// A 400 that names the field at which reading stopped, if there is one.
     pub fn from_json(body: &[u8]) -> Result<Self, JobError> {
-        let mut reader = serde_json::Deserializer::from_slice(body);
-        let job = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-            match error.path().iter().next() {
-                Some(Segment::Map { key }) => {
-                    refusal(&error.path().to_string(), error.inner()).with_param(key)
-                }
-                _ => refusal("the job", error.inner()),
-            }
-        })?;
-        reader.end().map_err(|error| refusal("the job", &error))?;
-        Ok(job)
+        from_json(body)
     }
 
     /// Whether a body has `"stream": true`, even if the rest of it is no valid job. A refusal must
@@ -43,6 +33,20 @@ impl Job {
             serde_json::Deserializer::from_slice(body).deserialize_map(FindStream(&mut streams));
         streams
     }
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, JobError> {
+    let mut reader = serde_json::Deserializer::from_slice(body);
+    let job = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        match error.path().iter().next() {
+            Some(Segment::Map { key }) => {
+                refusal(&error.path().to_string(), error.inner()).with_param(key)
+            }
+            _ => refusal("the job", error.inner()),
+        }
+    })?;
+    reader.end().map_err(|error| refusal("the job", &error))?;
+    Ok(job)
 }
 
 struct FindStream<'a>(&'a mut bool);

@@ -1,7 +1,7 @@
 use std::fmt::Write as _;
 use std::str::FromStr;
 
-use crate::JobKind;
+use crate::{JobKind, TokenizerQuery};
 
 /// The names of a fleet's subjects. Those for callers lie under `<prefix>.v1`.
 /// The default prefix is `llm`.
@@ -43,6 +43,11 @@ impl Subjects {
     /// Where jobs of this kind for this model go.
     pub fn job(&self, kind: JobKind, model: &str) -> String {
         format!("{}.v1.{}.{}", self.prefix, kind.as_str(), escape(model))
+    }
+
+    /// Where this model's tokenizer is asked.
+    pub fn tokenizer(&self, query: TokenizerQuery, model: &str) -> String {
+        format!("{}.v1.{}.{}", self.prefix, query.as_str(), escape(model))
     }
 
     /// Where one running job's control messages go.

@@ -38,6 +38,7 @@ mod publish;
 mod reconnects;
 mod recovery;
 mod seen;
+mod tokenizer;
 
 use std::sync::Arc;
 use std::time::Duration;

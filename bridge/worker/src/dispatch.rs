@@ -8,7 +8,9 @@ use futures_util::stream::SelectAll;
 use inferry_schemas::JobKind;
 
 use crate::job::Arrival;
-use crate::{QUEUE_GROUP, Shared, affinity, control, discovery, job, moving, peers, uploads};
+use crate::{
+    QUEUE_GROUP, Shared, affinity, control, discovery, job, moving, peers, tokenizer, uploads,
+};
 
 pub(crate) struct Inboxes {
     /// What brings new work. A drain ends these.
@@ -33,6 +35,9 @@ impl Inboxes {
         }
         for (_, subject) in shared.discovery.job_subjects() {
             work.push(nats.queue_subscribe(subject.to_owned(), QUEUE_GROUP.into()).await?);
+        }
+        for (_, subject) in tokenizer::subjects(shared) {
+            work.push(nats.queue_subscribe(subject, QUEUE_GROUP.into()).await?);
         }
         // Last, so that a worker that can be found can also be reached.
         let mut inquiries = SelectAll::new();
@@ -69,7 +74,7 @@ fn dispatch(shared: &Arc<Shared>, message: Message) {
         None if message.subject == shared.peers.healthy => {
             peers::on_health_question(shared, &message);
         }
-        None => {}
+        None => tokenizer::accept(shared, message),
     }
 }
 

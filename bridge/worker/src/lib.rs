@@ -17,6 +17,7 @@ mod queue;
 mod reply;
 mod serve;
 mod stream;
+mod tokenizer;
 mod uploads;
 mod watch;
 mod whole;

@@ -8,6 +8,7 @@ mod vocabulary;
 use std::collections::{BTreeMap, BTreeSet};
 
 use inferry_generation::EngineInfo;
+use inferry_schemas::TokenizerInfo;
 use sha2::{Digest, Sha256};
 
 use crate::format::{Parsers, harmony};
@@ -65,6 +66,7 @@ pub struct Model {
     fingerprint: String,
     pub(crate) engine: EngineInfo,
     pub(crate) tokenizer: Tokenizer,
+    pub(crate) tokenizer_info: TokenizerInfo,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) templates: Option<Templates>,
     pub(crate) parsers: Parsers,
@@ -113,12 +115,18 @@ impl Model {
         let fingerprint =
             fingerprint(std::iter::once(tokenizer_json.as_slice()).chain(texts.map(str::as_bytes)));
 
+        let mut tokenizer_info = TokenizerInfo::default();
+        tokenizer_info.chat_template = source;
+        tokenizer_info.special_tokens =
+            config.special_tokens.into_iter().map(|(name, text)| (name.to_owned(), text)).collect();
+
         Ok(Self {
             name: options.name,
             fingerprint,
             logits_size: known_size.unwrap_or(vocabulary.size()),
             engine,
             tokenizer,
+            tokenizer_info,
             vocabulary,
             templates,
             parsers,

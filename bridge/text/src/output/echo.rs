@@ -25,7 +25,9 @@ impl<'a> Echo<'a> {
     pub fn new(vocabulary: &'a Vocabulary, rules: &'a Rules, prompt: &'a Prompt) -> Option<Self> {
         let text = match &prompt.text {
             Some(text) => Cow::Borrowed(text.as_str()),
-            None if rules.echo => Cow::Owned(decode(&prompt.ids, vocabulary, rules)),
+            None if rules.echo => {
+                Cow::Owned(decode(&prompt.ids, vocabulary, rules.skip_special_tokens))
+            }
             None if rules.return_prompt_ids => Cow::Borrowed(""),
             None => return None,
         };
@@ -81,11 +83,11 @@ impl<'a> Echo<'a> {
     }
 }
 
-fn decode(ids: &[u32], vocabulary: &Vocabulary, rules: &Rules) -> String {
+pub(crate) fn decode(ids: &[u32], vocabulary: &Vocabulary, skip_special_tokens: bool) -> String {
     let mut decoder = Decoder::new(vocabulary.pads_first_word);
     let mut text = String::new();
     for piece in ids.iter().filter_map(|&id| vocabulary.sampled(id).ok()) {
-        if !(piece.special && rules.skip_special_tokens) {
+        if !(piece.special && skip_special_tokens) {
             decoder.push(&piece.bytes, &mut text);
         }
     }

@@ -13,6 +13,7 @@ use std::collections::BTreeSet;
 
 pub(crate) use call_ids::CallIds;
 pub use choice::Choice;
+pub(crate) use echo::decode;
 pub(crate) use stops::StopString;
 
 /// The longest that one byte of text gets in JSON: `\u0000`.

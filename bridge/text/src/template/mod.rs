@@ -94,6 +94,7 @@ impl ChatTemplate {
         &self,
         job: &Job,
         calls: Option<&ToolFormat>,
+        opens_turn: bool,
         warnings: &mut Warnings,
     ) -> Result<String, JobError> {
         let continues = job.continue_final_message == Some(true);
@@ -109,7 +110,7 @@ impl ChatTemplate {
 
         let mut context = self.variables_of(job, warnings)?;
         context.insert("messages", Value::from(Serde(&messages)));
-        context.insert("add_generation_prompt", Value::from(!continues));
+        context.insert("add_generation_prompt", Value::from(opens_turn && !continues));
         let prompt = (self.run(context.clone()))
             .or_else(|error| match tools_of(job).and_then(with_optional_fields) {
                 Some(tools) if error.kind() != ErrorKind::OutOfFuel => {

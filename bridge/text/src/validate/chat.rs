@@ -33,10 +33,7 @@ pub(super) fn chat(
         let problem = format!("a job takes one constraint, and {field} has another");
         return Err(invalid("tool_choice", problem));
     }
-    let problem = "the model has no chat template: send a completion, or start the worker with \
-                   --chat-template";
-    let templates = model.templates.as_ref().ok_or_else(|| unsupported("messages", problem))?;
-    let prompt = templates.for_job(job).render(job, model.parsers.tools, warnings)?;
+    let prompt = render(model, job, true, warnings)?;
 
     let may_call = !tools.is_empty() && choice != ToolChoice::None;
     if may_call && model.parsers.tools.is_none() {
@@ -104,6 +101,18 @@ pub(super) fn chat(
         syntax.constrains_answer = !is_forced;
     }
     Ok(Chat { prompt, syntax: (!is_plain || syntax.reasoning.is_some()).then_some(syntax) })
+}
+
+pub(super) fn render(
+    model: &Model,
+    job: &Job,
+    opens_turn: bool,
+    warnings: &mut Warnings,
+) -> Result<String, JobError> {
+    let problem = "the model has no chat template: send a completion, or start the worker with \
+                   --chat-template";
+    let templates = model.templates.as_ref().ok_or_else(|| unsupported("messages", problem))?;
+    templates.for_job(job).render(job, model.parsers.tools, opens_turn, warnings)
 }
 
 fn syntax(

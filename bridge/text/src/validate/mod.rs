@@ -9,6 +9,7 @@ mod prompts;
 mod resume;
 mod sampling;
 mod schema;
+mod tokenize;
 mod tools;
 mod unused;
 
@@ -68,12 +69,18 @@ impl Model {
     }
 }
 
-fn check_identity(model: &Model, job: &Job) -> Result<(), JobError> {
-    let (name, fingerprint) = (model.name(), model.fingerprint());
-    if let Some(asked) = job.model.as_deref().filter(|asked| *asked != name) {
+fn check_name(model: &Model, asked: Option<&str>) -> Result<(), JobError> {
+    let name = model.name();
+    if let Some(asked) = asked.filter(|asked| *asked != name) {
         let problem = format!("must be {name:?}, as in the subject, or unset; not {asked:?}");
         return Err(invalid("model", problem));
     }
+    Ok(())
+}
+
+fn check_identity(model: &Model, job: &Job) -> Result<(), JobError> {
+    check_name(model, job.model.as_deref())?;
+    let fingerprint = model.fingerprint();
     if job.fingerprint.as_deref().is_some_and(|asked| asked != fingerprint) {
         let message = format!(
             "fingerprint: this worker's is {fingerprint}, so its tokenizer, template or revision \

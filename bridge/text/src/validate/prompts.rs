@@ -103,7 +103,7 @@ fn ids(model: &Model, source: &Source) -> Result<Vec<u32>, String> {
     Ok(ids)
 }
 
-fn encode(model: &Model, text: &str) -> Result<Vec<u32>, String> {
+pub(super) fn encode(model: &Model, text: &str) -> Result<Vec<u32>, String> {
     match model.vocabulary.unspellable(text) {
         Some(character) => {
             Err(format!("the model has no token for U+{:04X}, so remove it", u32::from(character)))

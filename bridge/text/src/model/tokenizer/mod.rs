@@ -9,6 +9,7 @@ mod recent;
 mod words;
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::{
@@ -25,6 +26,8 @@ type Pipeline<M> =
 pub(crate) struct Tokenizer {
     encoder: Encoder,
     bos_ids: Vec<u32>,
+    /// Made when first asked for, which on most workers is never.
+    spellings: OnceLock<BTreeMap<u32, String>>,
 }
 
 enum Encoder {
@@ -65,7 +68,7 @@ impl Tokenizer {
                 (Encoder::Library(Box::new(pipeline)), description)
             }
         };
-        Ok((Self { encoder, bos_ids }, listing))
+        Ok((Self { encoder, bos_ids, spellings: OnceLock::new() }, listing))
     }
 
     pub fn is_fast(&self) -> bool {
@@ -88,6 +91,17 @@ impl Tokenizer {
         if !ids.starts_with(&self.bos_ids) {
             ids.splice(..0, self.bos_ids.iter().copied());
         }
+    }
+
+    pub fn spelling(&self, id: u32) -> &str {
+        let spellings = self.spellings.get_or_init(|| {
+            let vocabulary = match &self.encoder {
+                Encoder::Fast(fast) => fast.pipeline.get_vocab(true),
+                Encoder::Library(pipeline) => pipeline.get_vocab(true),
+            };
+            vocabulary.into_iter().map(|(spelling, id)| (id, spelling)).collect()
+        });
+        spellings.get(&id).map_or("", String::as_str)
     }
 
     pub(super) fn id(&self, spelling: &str) -> Option<u32> {

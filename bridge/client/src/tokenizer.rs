@@ -1,0 +1,109 @@
+//! Questions to a model's tokenizer. They change nothing, so any failure is met by asking again.
+
+use std::time::Duration;
+
+use async_nats::StatusCode;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use inferry_schemas::{
+    Detokenize, Detokenized, Event, Job, Part, Tokenize, TokenizerInfo, TokenizerQuery, Tokens,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::patience::Patience;
+use crate::{Client, Error};
+
+/// No pings come meanwhile, so a worker gets this long, and more for a large body.
+const LEAST_WAIT: Duration = Duration::from_secs(3);
+const BYTES_PER_SECOND: usize = 128 << 10;
+
+impl Client {
+    /// The ids of a text, or of a chat as the model's template renders it.
+    ///
+    /// # Errors
+    /// If the request is refused, or no worker answers within the admission patience.
+    pub async fn tokenize(&self, model: &str, request: &Tokenize) -> Result<Tokens, Error> {
+        self.query(TokenizerQuery::Tokenize, model, request).await
+    }
+
+    /// The text of some ids.
+    ///
+    /// # Errors
+    /// As for [`Self::tokenize`].
+    pub async fn detokenize(
+        &self,
+        model: &str,
+        request: &Detokenize,
+    ) -> Result<Detokenized, Error> {
+        self.query(TokenizerQuery::Detokenize, model, request).await
+    }
+
+    /// The model's special tokens and chat template.
+    ///
+    /// # Errors
+    /// As for [`Self::tokenize`].
+    pub async fn tokenizer_info(&self, model: &str) -> Result<TokenizerInfo, Error> {
+        self.query(TokenizerQuery::Info, model, &()).await
+    }
+
+    async fn query<T: DeserializeOwned>(
+        &self,
+        query: TokenizerQuery,
+        model: &str,
+        request: &impl Serialize,
+    ) -> Result<T, Error> {
+        let body = Bytes::from(serde_json::to_vec(request).map_err(Error::protocol)?);
+        if body.len() > Job::MAX_BYTES {
+            return Err(Error::TooLarge { size: body.len(), limit: Job::MAX_BYTES });
+        }
+        let mut patience = Patience::new(self.admission_patience, Instant::now());
+        let mut is_fresh = true;
+        loop {
+            match self.query_once(self.subjects.tokenizer(query, model), body.clone()).await {
+                Ok(reply) => return serde_json::from_slice(&reply).map_err(Error::protocol),
+                Err(Error::NoWorker { .. }) if is_fresh || !patience.spend() => break,
+                Err(Error::Silent(_)) if is_fresh && self.hides_absence_of(model).await => break,
+                Err(error) if !error.is_passing() || !patience.spend() => return Err(error),
+                Err(_) => sleep(patience.backoff()).await,
+            }
+            is_fresh = false;
+        }
+        Err(Error::NoWorker { model: model.to_owned() })
+    }
+
+    /// The reply's JSON, joined if it came in parts.
+    async fn query_once(&self, subject: String, body: Bytes) -> Result<Vec<u8>, Error> {
+        if !self.is_connected() {
+            return Err(Error::away());
+        }
+        let wait = LEAST_WAIT + Duration::from_secs((body.len() / BYTES_PER_SECOND) as u64);
+        let mut inbox = self.request(subject, body).await?;
+        let mut reply = Vec::new();
+        loop {
+            let message = timeout(wait, inbox.next()).await.map_err(|_| Error::Silent(wait))?;
+            let message = message.ok_or_else(Error::closed)?;
+            if message.status == Some(StatusCode::NO_RESPONDERS) {
+                return Err(Error::NoWorker { model: String::new() });
+            }
+            let header = |name| Some(message.headers.as_ref()?.get(name)?.as_str());
+            if header("Nats-Service-Error-Code").is_some() {
+                return match self.encoding.decode(&message.payload).map_err(Error::protocol)?.event
+                {
+                    Event::Error(error) => Err(error.into()),
+                    _ => Err(Error::protocol("a refusal holds no `error`")),
+                };
+            }
+            let part = header(Part::HEADER).and_then(Part::from_header);
+            let part = part.unwrap_or(Part::new(0, message.payload.len()));
+            if part.offset != reply.len() {
+                return Err(Error::Gap { seq: 0 });
+            }
+            reply.extend_from_slice(&message.payload);
+            if reply.len() >= part.total {
+                return Ok(reply);
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Text to ids and back, with no engine. It takes the same way as a job's prompt.
+
+use inferry_schemas::{
+    Detokenize, Detokenized, ErrorKind, Job, JobError, JobKind, Prompt, PromptItem, Tokenize,
+    TokenizerInfo, Tokens,
+};
+
+use super::check::{Warnings, invalid};
+use super::{chat, check_identity, check_name, prompts, tools, unused};
+use crate::model::Model;
+use crate::output::decode;
+
+impl Model {
+    /// Unlike a job's, the text may be empty, or longer than the context.
+    pub fn tokenize(&self, request: Tokenize) -> Result<Tokens, JobError> {
+        let Tokenize { mut job, add_special_tokens, add_generation_prompt, .. } = request;
+        let (kind, mut warnings) = (job.kind(), Warnings::default());
+        check_identity(self, &job)?;
+        unused::check(&job, kind, &mut warnings)?;
+        let (field, text) = match job.prompt.take() {
+            Some(Prompt::One(PromptItem::Text(text))) => ("prompt", text),
+            None if job.messages.is_some() => {
+                tools::tools(&job)?;
+                let opens_turn = add_generation_prompt.unwrap_or(true);
+                ("messages", chat::render(self, &job, opens_turn, &mut warnings)?)
+            }
+            _ => return Err(invalid("prompt", "expected a string, or else a chat's `messages`")),
+        };
+        let mut ids = prompts::encode(self, &text).map_err(|problem| invalid(field, problem))?;
+        if add_special_tokens.unwrap_or(kind == JobKind::Completion) {
+            self.tokenizer.ensure_bos(&mut ids);
+        }
+
+        let mut tokens = Tokens::default();
+        (tokens.count, tokens.max_model_len) = (ids.len() as u64, self.context_length());
+        tokens.warnings = warnings.into_list();
+        if request.count_only != Some(true) {
+            let spellings =
+                || ids.iter().map(|&id| self.tokenizer.spelling(id).to_owned()).collect();
+            tokens.token_strs = (request.return_token_strs == Some(true)).then(spellings);
+            tokens.tokens = ids;
+        }
+        Ok(tokens)
+    }
+
+    pub fn detokenize(&self, request: &Detokenize) -> Result<Detokenized, JobError> {
+        let (ids, vocabulary) = (&request.tokens, &self.vocabulary);
+        check_name(self, request.model.as_deref())?;
+        vocabulary.check_given(ids).map_err(|problem| invalid("tokens", problem))?;
+        let pieces = ids.iter().filter_map(|&id| vocabulary.sampled(id).ok());
+        if pieces.map(|piece| piece.bytes.len()).sum::<usize>() > Job::MAX_BYTES {
+            let message = format!("tokens: their text may have {} bytes at most", Job::MAX_BYTES);
+            return Err(JobError::new(ErrorKind::TooLarge, message).with_param("tokens"));
+        }
+        let mut text = Detokenized::default();
+        text.prompt = decode(ids, vocabulary, request.skip_special_tokens == Some(true));
+        Ok(text)
+    }
+
+    pub fn tokenizer_info(&self) -> &TokenizerInfo {
+        &self.tokenizer_info
+    }
+}
