@@ -1,3 +1,4 @@
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use inferry_client::Client;
 use inferry_engine::{Engines, Expectation, Options};
 use inferry_files::Hub;
+use inferry_gateway::Gateway;
 use inferry_local::{DEMO_MODEL, LocalEngine, NatsServer};
 use inferry_schemas::{Job, JobKind, Message, Subjects};
 use inferry_text::{FILE_NAMES, Model, ModelOptions};
@@ -23,16 +25,20 @@ const QUESTION: &str = "Why is the sky blue? Answer in two sentences.";
 pub struct Args {
     /// What to ask
     question: Vec<String>,
-    /// Stay up after the answer, and take jobs until Ctrl-C
+    /// Stay up after the answer, and take jobs and HTTP requests until Ctrl-C
     #[arg(long, env = "INFERRY_SERVE", value_parser = clap::builder::BoolishValueParser::new())]
     serve: bool,
     /// The NATS server's port, on 127.0.0.1 [default: a free one]
     #[arg(long, env = "INFERRY_PORT", value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
+    /// With --serve, the gateway's port, on 127.0.0.1 [default: 8080, or else a free one]
+    #[arg(long, env = "INFERRY_HTTP_PORT", value_name = "PORT")]
+    http_port: Option<u16>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
+    let listener = args.serve.then(|| listen(args.http_port)).transpose()?;
     let (server, client) = tokio::select! {
         fleet = start(args.port) => fleet?,
         () = signals.next() => return Ok(ExitCode::from(INTERRUPTED)),
@@ -45,11 +51,24 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let status =
         crate::ask::show(client.stream(DEMO_MODEL, &job).await?, false, &mut signals).await?;
 
-    if args.serve && status == ExitCode::SUCCESS {
-        terminal::print(&instructions(&server.url())?)?;
+    if let Some(listener) = listener.filter(|_| status == ExitCode::SUCCESS) {
+        let address = listener.local_addr()?;
+        let gateway = Gateway::new(inferry_gateway::Config::default());
+        gateway.attach(client);
+        tokio::spawn(gateway.serve(listener, std::future::pending::<()>));
+        terminal::print(&instructions(&server.url(), address)?)?;
         signals.next().await;
     }
     Ok(status)
+}
+
+fn listen(port: Option<u16>) -> anyhow::Result<TcpListener> {
+    let on = |port| inferry_gateway::listen((Ipv4Addr::LOCALHOST, port).into());
+    match port {
+        Some(port) => on(port),
+        None => on(8080).or_else(|_| on(0)),
+    }
+    .context("the gateway can't listen: change --http-port")
 }
 
 async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
@@ -107,12 +126,17 @@ async fn download(name: &str) -> anyhow::Result<PathBuf> {
     path?.with_context(|| format!("can't find {name} of {DEMO_MODEL}: is HF_HUB_OFFLINE set?"))
 }
 
-fn instructions(url: &str) -> anyhow::Result<String> {
+fn instructions(url: &str, gateway: SocketAddr) -> anyhow::Result<String> {
     let program = std::env::current_exe()?;
     let subject = Subjects::default().job(JobKind::Chat, DEMO_MODEL);
     let job = r#"{"messages":[{"role":"user","content":"Hello!"}],"max_tokens":50}"#;
+    let request = job.replacen('{', &format!(r#"{{"model":"{DEMO_MODEL}","#), 1);
     Ok(format!(
         "\nServing until Ctrl-C. From another terminal:\n\n  \
+         curl http://{gateway}/v1/chat/completions -H 'Content-Type: application/json' \
+         -d '{request}'\n\n\
+         OpenAI clients take the base URL http://{gateway}/v1, and Anthropic clients \
+         http://{gateway}.\nOver NATS:\n\n  \
          {program:?} ask --nats {url} 'Name three fruits.'\n\n\
          or with any NATS client, such as the nats CLI:\n\n  \
          nats --server {url} request --timeout 60s {subject} '{job}'\n"

@@ -5,6 +5,7 @@ mod bus;
 #[cfg(feature = "demo")]
 mod demo;
 mod engines;
+mod gateway;
 mod parsers;
 mod signals;
 mod terminal;
@@ -35,6 +36,8 @@ struct Cli {
 enum Command {
     /// Serve one model: take jobs from NATS and run them on an engine
     Worker(worker::Args),
+    /// Serve the fleet over HTTP, to OpenAI and Anthropic clients
+    Gateway(gateway::Args),
     /// Send one job and stream its answer
     Ask(ask::Args),
     /// Run NATS, a worker and a small model on this machine, and ask it a question
@@ -51,7 +54,7 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     let default_filter = match cli.command {
-        Command::Worker(_) => "warn,inferry=info",
+        Command::Worker(_) | Command::Gateway(_) => "warn,inferry=info",
         _ => "error",
     };
     let filter = EnvFilter::try_new(cli.log.as_deref().unwrap_or(default_filter))?;
@@ -67,6 +70,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     let outcome = runtime.block_on(async {
         match cli.command {
             Command::Worker(args) => worker::run(args).await,
+            Command::Gateway(args) => gateway::run(args).await,
             Command::Ask(args) => ask::run(args).await,
             #[cfg(feature = "demo")]
             Command::Demo(args) => demo::run(args).await,

@@ -11,6 +11,14 @@ async fn the_demo_answers_as_vllm_does_and_leaves_nothing_running() {
     demo.printed("ask --nats").await;
     assert!(demo.stdout().starts_with("The capital of France is Paris.\n"), "{}", demo.stdout());
 
+    let printed = demo.stdout();
+    let curl = printed.lines().find_map(|line| line.strip_prefix("  curl ")).unwrap();
+    let (address, body) = (curl.split(' ').next().unwrap(), curl.split('\'').nth(3).unwrap());
+    let http = reqwest::Client::builder().no_proxy().build().unwrap();
+    let answer =
+        http.post(address).body(body.to_owned()).send().await.unwrap().text().await.unwrap();
+    assert!(answer.contains(r#""role":"assistant","content":"Hello"#), "{answer}");
+
     let nats = async_nats::connect(&url).await.unwrap();
     for name in vllm_http::PLAIN {
         vllm_http::assert_same_answer(&nats, name).await;

@@ -1,12 +1,11 @@
 //! HTTP APIs as mappings, with no I/O: a request's body to a job, and the job's frames to the
 //! response's body.
 
+pub mod anthropic;
 pub mod openai;
 mod sse;
 
 use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError};
-
-pub use sse::KEEP_ALIVE;
 
 /// A request's body, read.
 pub struct Request<R> {
@@ -25,6 +24,11 @@ pub trait Response: Send + Unpin + 'static {
     /// Appends the server-sent events that the job's next event gives, if any.
     fn event(&mut self, event: &Event, out: &mut Vec<u8>) -> Result<(), JobError>;
 
+    /// Appends something that keeps a silent stream open, and that readers skip.
+    fn keep_alive(&self, out: &mut Vec<u8>) {
+        sse::comment(out);
+    }
+
     /// Appends the event that ends a stream which failed.
     fn error(&self, error: &JobError, out: &mut Vec<u8>);
 }
@@ -38,8 +42,16 @@ pub fn http_error(code: u16, kind: &str, message: impl AsRef<str>) -> JobError {
 
 /// A 400 for the value at `path`, such as `messages[0].content`.
 fn invalid(path: &str, problem: impl std::fmt::Display) -> JobError {
+    refusal(ErrorKind::InvalidJob, path, problem)
+}
+
+fn unsupported(path: &str, problem: impl std::fmt::Display) -> JobError {
+    refusal(ErrorKind::Unsupported, path, problem)
+}
+
+fn refusal(kind: ErrorKind, path: &str, problem: impl std::fmt::Display) -> JobError {
     let field = path.split(['.', '[']).next().unwrap_or(path);
-    JobError::new(ErrorKind::InvalidJob, format!("{path}: {problem}")).with_param(field)
+    JobError::new(kind, format!("{path}: {problem}")).with_param(field)
 }
 
 fn required_model(model: Option<&str>) -> Result<String, JobError> {

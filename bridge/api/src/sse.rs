@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
-/// A comment, which keeps a silent connection open and which readers skip.
-pub const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
+pub(crate) fn comment(out: &mut Vec<u8>) {
+    out.extend_from_slice(b": keep-alive\n\n");
+}
 
 /// Compact JSON has no line break, so a caller's text can't end an event.
 pub(crate) fn json(out: &mut Vec<u8>, value: &impl Serialize) {

@@ -25,7 +25,8 @@ pub(super) struct Body<'a> {
     #[serde(flatten)]
     pub head: Head<'a>,
     pub choices: Vec<Choice<'a>>,
-    pub usage: Option<TokenCounts>,
+    /// `Some(None)` is written as null.
+    pub usage: Option<Option<TokenCounts>>,
     pub prompt_token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<&'a String>,

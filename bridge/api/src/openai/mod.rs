@@ -5,7 +5,7 @@ mod logprobs;
 mod stream;
 mod whole;
 
-use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError, JobKind, Logprobs};
+use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError, JobKind, Logprobs, ServedModel};
 use serde_json::{Value, json};
 
 use crate::{Request, invalid, required_model, sse};
@@ -32,6 +32,21 @@ pub fn error(error: &JobError) -> Value {
     let code =
         if error.is(ErrorKind::ContextExceeded) { "context_length_exceeded" } else { &error.kind };
     json!({"error": {"message": error.message, "type": kind, "param": error.param, "code": code}})
+}
+
+/// `max_model_len` is vLLM's. A worker does not know when its model was made.
+pub fn model(served: &ServedModel) -> Value {
+    json!({
+        "id": served.model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "inferry",
+        "max_model_len": served.context_length,
+    })
+}
+
+pub fn models(served: &[ServedModel]) -> Value {
+    json!({"object": "list", "data": served.iter().map(model).collect::<Vec<_>>()})
 }
 
 /// Writes the answer to one job.

@@ -33,7 +33,10 @@ impl Chunks {
             Event::Delta(delta) => self.write_delta(form, delta, out),
             Event::Done(done) => {
                 if form.include_usage {
-                    sse::data(out, &Body { usage: Some(done.usage.into()), ..self.body(form) });
+                    sse::data(
+                        out,
+                        &Body { usage: Some(Some(done.usage.into())), ..self.body(form) },
+                    );
                 }
                 out.extend_from_slice(b"data: [DONE]\n\n");
             }
@@ -141,10 +144,8 @@ impl Chunks {
         self.opening = opening;
 
         let warnings = form.all_warnings(&self.start.warnings);
-        sse::data(
-            out,
-            &Body { choices: vec![choice], prompt_token_ids, warnings, ..self.body(form) },
-        );
+        let (choices, usage) = (vec![choice], form.include_usage.then_some(None));
+        sse::data(out, &Body { choices, usage, prompt_token_ids, warnings, ..self.body(form) });
     }
 
     /// A chunk with no choices.

@@ -20,7 +20,7 @@ pub(super) fn body<'a>(form: &'a Form, answer: &'a Answer) -> Body<'a> {
     Body {
         head,
         choices: answer.choices.iter().map(|it| choice(form, it)).collect(),
-        usage: Some(answer.usage.into()),
+        usage: Some(Some(answer.usage.into())),
         prompt_token_ids: first.and_then(|choice| prompt_ids(form, choice)),
         warnings: form.all_warnings(&answer.warnings),
     }

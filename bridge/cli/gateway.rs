@@ -1,0 +1,83 @@
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::value_parser;
+use inferry_gateway::{Config, Gateway};
+
+use crate::bus::Bus;
+use crate::signals::Signals;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    bus: Bus,
+    /// Where to serve HTTP
+    #[arg(long, env = "INFERRY_LISTEN", value_name = "ADDR", value_parser = address)]
+    #[arg(default_value = "127.0.0.1:8080")]
+    listen: SocketAddr,
+    /// A key that callers must send. Repeat it, or use commas, for more [default: none is needed]
+    #[arg(long, env = "INFERRY_API_KEY", hide_env_values = true, value_name = "KEY")]
+    #[arg(value_delimiter = ',')]
+    api_key: Vec<String>,
+    /// An origin whose web pages may call the gateway, or `*`. Repeatable too
+    #[arg(long, env = "INFERRY_CORS_ORIGIN", value_name = "ORIGIN")]
+    #[arg(value_delimiter = ',', value_parser = origin)]
+    cors_origin: Vec<String>,
+    /// How long a client may take to send a request's head or body, or to read on
+    #[arg(long, env = "INFERRY_CLIENT_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    client_timeout: u32,
+    /// After SIGTERM, how long open requests may take to finish
+    #[arg(long, env = "INFERRY_DRAIN_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
+    drain_timeout: u32,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut signals = Signals::listen()?;
+    // Not a value parser, whose error would print the key.
+    let api_keys: Vec<_> = args.api_key.iter().map(|key| key.trim().to_owned()).collect();
+    anyhow::ensure!(!api_keys.iter().any(String::is_empty), "--api-key: a key can't be empty");
+    // Each client takes a file, and the usual soft limit is 1,024.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    let listener = inferry_gateway::listen(args.listen)
+        .with_context(|| format!("can't listen on {}: change --listen", args.listen))?;
+    tracing::info!("listening at http://{}", listener.local_addr()?);
+    if api_keys.is_empty() && !args.listen.ip().is_loopback() {
+        tracing::warn!("anyone who can reach this address may use the fleet: set --api-key");
+    }
+
+    let gateway = Gateway::new(Config {
+        api_keys,
+        cors_origins: args.cors_origin,
+        client_timeout: Duration::from_secs(args.client_timeout.into()),
+        drain_timeout: Duration::from_secs(args.drain_timeout.into()),
+    });
+    let connect = async {
+        gateway.attach(args.bus.wait().await?);
+        tracing::info!("ready");
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = Arc::clone(&gateway).serve(listener, async || signals.next().await) => Ok(ExitCode::SUCCESS),
+        failure = connect => failure,
+    }
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let found = std::net::ToSocketAddrs::to_socket_addrs(text).ok();
+    // `localhost` has two, and clients try IPv4 most.
+    let first = found.and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+    first.ok_or("expected HOST:PORT, such as 127.0.0.1:8080")
+}
+
+fn origin(text: &str) -> Result<String, &'static str> {
+    let origin = text.trim().trim_end_matches('/');
+    match origin.split_once("://") {
+        Some((_, host)) if !host.contains(['/', '*']) => Ok(origin.to_owned()),
+        None if origin == "*" => Ok(origin.to_owned()),
+        _ => Err("expected `*`, or an origin such as https://chat.example.com"),
+    }
+}

@@ -1,0 +1,115 @@
+//! The one loop: a job's frames, as the body of a streamed response.
+//!
+//! It has no task and no queue of its own. hyper asks for more only while the socket takes it, and
+//! drops it when the client hangs up, which cancels the job.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use hyper::body::{Body, Frame};
+use inferry_api::Response;
+use inferry_client::Frames;
+use inferry_client::schemas::{ErrorKind, Event, JobError, Usage};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use crate::exchange::{Exchange, stopping};
+use crate::fleet;
+
+/// A keep-alive goes out at each tick with nothing since the last, so no token resets a timer.
+const TICK: Duration = Duration::from_secs(2);
+/// Frames that are already waiting share a write, up to about this size.
+const WRITE_BYTES: usize = 32 << 10;
+const CHUNK_BYTES: usize = 512;
+
+/// A job that has been admitted, and its API's mapping.
+pub(crate) struct Source {
+    pub start: Option<Box<Event>>,
+    pub frames: Frames,
+    pub response: Box<dyn Response>,
+}
+
+pub(crate) struct Events {
+    /// `None` once the last event is written.
+    source: Option<Source>,
+    exchange: Exchange,
+    stopping: Pin<Box<WaitForCancellationFutureOwned>>,
+    ticks: Interval,
+    is_silent: bool,
+}
+
+impl Events {
+    pub fn new(source: Source, exchange: Exchange, stopping: CancellationToken) -> Self {
+        let mut ticks = interval_at(Instant::now() + TICK, TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let stopping = Box::pin(stopping.cancelled_owned());
+        Self { source: Some(source), exchange, stopping, ticks, is_silent: false }
+    }
+}
+
+impl Source {
+    /// Writes the events that are waiting. Gives the usage after the last one.
+    fn write(
+        &mut self,
+        context: &mut Context,
+        out: &mut Vec<u8>,
+    ) -> Result<Option<Usage>, JobError> {
+        if let Some(start) = self.start.take() {
+            self.response.event(&start, out)?;
+        }
+        while out.len() < WRITE_BYTES
+            && let Poll::Ready(next) = self.frames.poll_next_unpin(context)
+        {
+            let cut = || JobError::new(ErrorKind::Internal, "the answer has no end");
+            let event = next.ok_or_else(cut)?.map_err(fleet::failure)?.event;
+            out.reserve(CHUNK_BYTES);
+            self.response.event(&event, out)?;
+            if let Event::Done(done) = event {
+                return Ok(Some(done.usage));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Body for Events {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let this = self.get_mut();
+        let Some(source) = &mut this.source else { return Poll::Ready(None) };
+        let mut out = Vec::new();
+        let outcome = match this.stopping.as_mut().poll(context) {
+            Poll::Ready(()) => Some(Err(stopping())),
+            Poll::Pending => source.write(context, &mut out).transpose(),
+        };
+        if let Some(Err(error)) = &outcome {
+            source.response.error(error, &mut out);
+        }
+        while out.is_empty() && this.ticks.poll_tick(context).is_ready() {
+            if std::mem::replace(&mut this.is_silent, true) {
+                source.response.keep_alive(&mut out);
+                return Poll::Ready(Some(Ok(Frame::data(out.into()))));
+            }
+        }
+        if outcome.is_some() {
+            (this.source, this.exchange.outcome) = (None, outcome);
+        } else if out.is_empty() {
+            return Poll::Pending;
+        }
+        this.is_silent = false;
+        Poll::Ready(Some(Ok(Frame::data(out.into()))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.source.is_none()
+    }
+}

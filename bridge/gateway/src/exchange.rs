@@ -1,0 +1,159 @@
+//! One request, from its head to the last byte of its response.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
+use hyper::{HeaderMap, Request, Response, StatusCode};
+use inferry_api::{anthropic, http_error, openai};
+use inferry_client::schemas::{JobError, Usage};
+
+use crate::Gateway;
+use crate::events::Events;
+use crate::handlers::{self, Reply};
+use crate::route::Route;
+use crate::upload::Held;
+
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+pub(crate) type Body = Either<Full<Bytes>, Events>;
+
+/// What is known of a request. It is dropped when the request ends, however that happens.
+pub(crate) struct Exchange {
+    id: HeaderValue,
+    begun: Instant,
+    pub route: Route,
+    pub speaks_anthropic: bool,
+    /// Both are set once a worker has taken the job.
+    pub model: Option<String>,
+    pub job_id: Option<String>,
+    /// `None` at the end if the client has hung up.
+    pub outcome: Option<Result<Usage, JobError>>,
+    /// The client crate keeps the job, to send it again.
+    pub body: Option<Held>,
+}
+
+pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -> Response<Body> {
+    let mut exchange = Exchange::begin(&request);
+    let mut headers = gateway.access.cors(request.headers());
+    // OpenAI's SDKs read the first, and Anthropic's the second.
+    headers.insert("x-request-id", exchange.id.clone());
+    headers.insert("request-id", exchange.id.clone());
+
+    let reply = tokio::select! {
+        biased;
+        reply = handlers::handle(&gateway, request, &mut exchange) => reply,
+        () = gateway.stopping.cancelled() => Err(stopping()),
+    };
+    let (status, media_type, body) = match reply {
+        Ok(Reply::Events(frames)) => {
+            headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+            // Or nginx holds the events back.
+            headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+            let events = Events::new(frames, exchange, gateway.stopping.clone());
+            (StatusCode::OK, "text/event-stream; charset=utf-8", Either::Right(events))
+        }
+        Ok(Reply::Json(json)) => {
+            exchange.outcome.get_or_insert(Ok(Usage::default()));
+            (StatusCode::OK, "application/json", Either::Left(json.into()))
+        }
+        Err(error) => {
+            let status = status_of(&error, exchange.route, &mut headers);
+            let json = match exchange.speaks_anthropic {
+                true => anthropic::error(&error),
+                false => openai::error(&error),
+            };
+            exchange.outcome = Some(Err(error));
+            (status, "application/json", Either::Left(json.to_string().into()))
+        }
+    };
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
+    let mut response = Response::new(body);
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    response
+}
+
+pub(crate) fn stopping() -> JobError {
+    http_error(503, "gateway_stopping", "the gateway is stopping: send the request again")
+}
+
+/// Also adds the headers that go with the status.
+fn status_of(error: &JobError, route: Route, headers: &mut HeaderMap) -> StatusCode {
+    let companion = match error.code {
+        401 => Some((header::WWW_AUTHENTICATE, "Bearer")),
+        405 if route.method() == "GET" => Some((header::ALLOW, "GET, HEAD")),
+        405 => Some((header::ALLOW, "POST")),
+        408 | 413 => Some((header::CONNECTION, "close")),
+        429 | 503 => Some((header::RETRY_AFTER, "1")),
+        _ => None,
+    };
+    headers.extend(companion.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let status = StatusCode::from_u16(error.code).ok().filter(|_| error.code >= 400);
+    status.unwrap_or(StatusCode::BAD_GATEWAY)
+}
+
+impl Exchange {
+    fn begin(request: &Request<Incoming>) -> Self {
+        let (route, headers) = (Route::of(request.uri().path()), request.headers());
+        let speaks_anthropic = match route {
+            Route::Messages | Route::CountTokens => true,
+            Route::Chat | Route::Completion => false,
+            _ => headers.contains_key("anthropic-version"),
+        };
+        Self {
+            id: request_id(headers),
+            begun: Instant::now(),
+            route,
+            speaks_anthropic,
+            model: None,
+            job_id: None,
+            outcome: None,
+            body: None,
+        }
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let (request, route) = (self.id.to_str().unwrap_or_default(), self.route.name());
+        let (model, job) = (self.model.as_deref(), self.job_id.as_deref());
+        let ms = self.begun.elapsed().as_millis();
+        // Not an error's message, which may quote the prompt.
+        match &self.outcome {
+            Some(Ok(Usage { prompt_tokens, completion_tokens, .. })) => {
+                tracing::debug!(
+                    request,
+                    route,
+                    model,
+                    job,
+                    prompt_tokens,
+                    completion_tokens,
+                    ms,
+                    "done"
+                );
+            }
+            Some(Err(JobError { code: code @ 500.., kind, .. })) if self.route != Route::Ready => {
+                tracing::warn!(request, route, model, job, code, kind, ms, "failed");
+            }
+            Some(Err(JobError { code, kind, .. })) => {
+                tracing::debug!(request, route, code, kind, ms, "refused");
+            }
+            None => tracing::debug!(request, route, model, job, ms, "hung up"),
+        }
+    }
+}
+
+/// The caller's own, if it is safe to log and to send back.
+fn request_id(headers: &HeaderMap) -> HeaderValue {
+    let is_plain = |id: &&HeaderValue| {
+        (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())
+            && id.as_bytes().iter().all(u8::is_ascii_graphic)
+    };
+    headers.get("x-request-id").filter(is_plain).cloned().unwrap_or_else(|| {
+        let id = format!("req_{}", uuid::Uuid::now_v7().simple());
+        id.try_into().unwrap_or(HeaderValue::from_static("req"))
+    })
+}

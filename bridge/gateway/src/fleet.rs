@@ -1,0 +1,153 @@
+//! The fleet, as an HTTP caller should meet it: refusals come promptly, and hiccups not at all.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use inferry_api::http_error;
+use inferry_client::async_nats::connection::State;
+use inferry_client::schemas::{Encoding, ErrorKind, Event, Job, JobError, ServedModel, Start};
+use inferry_client::{Client, Error, Frames};
+use tokio::time::{Instant, sleep, timeout};
+
+/// How long a full fleet is tried. After that, to wait is the caller's choice.
+const ADMISSION_PATIENCE: Duration = Duration::from_secs(1);
+/// How much longer a request waits for NATS, and then for the workers to reconnect as well.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(4);
+/// How much longer it is sent again while only silent workers get it.
+const SILENCE_PATIENCE: Duration = Duration::from_secs(15);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// Asking the fleet takes 200 ms, and a harness tokenizes thousands of texts one by one.
+const MODEL_LIST_LIFE: Duration = Duration::from_secs(10);
+/// The name goes into a subject, and NATS drops a connection that sends too long a one.
+const MAX_MODEL_BYTES: usize = 512;
+
+#[derive(Default)]
+pub(crate) struct Fleet {
+    client: OnceLock<Client>,
+    /// How often the connection has been made, and when that was first seen.
+    reconnect: Mutex<Option<(u64, Instant)>>,
+    only_model: tokio::sync::Mutex<Option<(String, Instant)>>,
+}
+
+impl Fleet {
+    pub fn attach(&self, client: Client) {
+        let client = client.with_encoding(Encoding::Bincode);
+        let _ = self.client.set(client.with_admission_patience(ADMISSION_PATIENCE));
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.get().is_some_and(|client| client.nats().connection_state() == State::Connected)
+    }
+
+    /// Submits a job, and returns once a worker has admitted it.
+    pub async fn start(&self, model: &str, job: &Job) -> Result<(Start, Frames), JobError> {
+        let started = self.ask(model, |client| async move {
+            let mut frames = client.stream(model, job).await?;
+            match frames.try_next().await?.map(|frame| frame.event) {
+                Some(Event::Start(start)) => Ok((start, frames)),
+                _ => Err(Error::Protocol("the first frame is no `start`".into())),
+            }
+        });
+        let Some(ms @ 1..) = job.timeout_ms else { return started.await };
+        timeout(Duration::from_millis(ms.unsigned_abs()), started).await.map_err(|_| {
+            JobError::new(ErrorKind::Timeout, "the job did not start in time")
+                .with_param("timeout_ms")
+        })?
+    }
+
+    /// The client has one patience for all causes. This adds more for those that pass by themselves.
+    pub async fn ask<'a, T, Asking: Future<Output = Result<T, Error>>>(
+        &'a self,
+        model: &str,
+        question: impl Fn(&'a Client) -> Asking,
+    ) -> Result<T, JobError> {
+        if model.is_empty() || model.len() > MAX_MODEL_BYTES {
+            return Err(no_such_model(model));
+        }
+        let client = self.client.get().ok_or_else(nats_away)?;
+        let mut first_failure = None;
+        loop {
+            let error = match question(client).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            let waited = first_failure.get_or_insert_with(Instant::now).elapsed();
+            match error {
+                Error::Silent(_) | Error::Gap { .. } if waited < SILENCE_PATIENCE => {}
+                Error::Nats(_) if waited < OUTAGE_PATIENCE => {}
+                Error::NoWorker { .. } if self.has_just_reconnected(client) => {}
+                Error::NoWorker { .. } => return Err(no_such_model(model)),
+                error => return Err(failure(error)),
+            }
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    /// One entry for each model, with the shortest context among its workers.
+    pub async fn models(&self) -> Result<Vec<ServedModel>, JobError> {
+        let client = self.client.get().filter(|_| self.is_connected()).ok_or_else(nats_away)?;
+        let mut served = client.models().await.map_err(failure)?;
+        served.sort_by(|a, b| (&a.model, a.context_length).cmp(&(&b.model, b.context_length)));
+        served.dedup_by(|a, b| a.model == b.model);
+        Ok(served)
+    }
+
+    /// vLLM serves one model, so its tokenizer's clients name none.
+    pub async fn named_or_only(&self, named: Option<String>) -> Result<String, JobError> {
+        if let Some(model) = named {
+            return Ok(model);
+        }
+        let mut known = self.only_model.lock().await;
+        if let Some((model, _)) = known.as_ref().filter(|(_, at)| at.elapsed() < MODEL_LIST_LIFE) {
+            return Ok(model.clone());
+        }
+        match self.models().await?.as_slice() {
+            [] => Err(http_error(404, "model_not_found", "no worker serves any model")),
+            [only] => Ok(known.insert((only.model.clone(), Instant::now())).0.clone()),
+            _ => {
+                let message = "model: is required, since the fleet serves several";
+                Err(JobError::new(ErrorKind::InvalidJob, message).with_param("model"))
+            }
+        }
+    }
+
+    /// Gets out the cancels of the jobs that were just dropped.
+    pub async fn flush(&self) {
+        if let Some(client) = self.client.get() {
+            tokio::task::yield_now().await;
+            let _ = client.nats().flush().await;
+        }
+    }
+
+    fn has_just_reconnected(&self, client: &Client) -> bool {
+        let connects = client.nats().statistics().connects.load(Relaxed);
+        let mut seen = self.reconnect.lock().unwrap_or_else(PoisonError::into_inner);
+        seen.take_if(|(count, _)| *count != connects);
+        let (_, since) = seen.get_or_insert((connects, Instant::now()));
+        connects > 1 && since.elapsed() < OUTAGE_PATIENCE
+    }
+}
+
+/// What a caller is told of a client's error, for a model that is known to exist.
+pub(crate) fn failure(error: Error) -> JobError {
+    match error {
+        Error::Job(error) => error,
+        Error::TooLarge { .. } => JobError::new(ErrorKind::TooLarge, error.to_string()),
+        Error::NoWorker { .. } | Error::Silent(_) | Error::Gap { .. } => {
+            JobError::new(ErrorKind::WorkerUnavailable, error.to_string())
+        }
+        Error::Nats(_) => nats_away(),
+        _ => http_error(502, "bad_reply", error.to_string()),
+    }
+}
+
+pub(crate) fn nats_away() -> JobError {
+    http_error(503, "nats_unavailable", "the gateway has no connection to NATS")
+}
+
+pub(crate) fn no_such_model(model: &str) -> JobError {
+    let message = format!("no worker serves the model {model:?}: GET /v1/models lists the names");
+    http_error(404, "model_not_found", message).with_param("model")
+}

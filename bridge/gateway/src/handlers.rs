@@ -1,0 +1,120 @@
+//! What each route does.
+
+use std::time::SystemTime;
+
+use hyper::body::Incoming;
+use hyper::{Method, Request};
+use inferry_api::{self as api, Response, anthropic, http_error, openai};
+use inferry_client::schemas::{Detokenize, ErrorKind, Event, JobError, JobKind, Tokenize};
+use serde_json::json;
+
+use crate::events::Source;
+use crate::exchange::{Exchange, stopping};
+use crate::route::{Route, model_in_path, model_in_query};
+use crate::{Gateway, fleet};
+
+pub(crate) enum Reply {
+    Json(Vec<u8>),
+    Events(Source),
+}
+
+pub(crate) async fn handle(
+    gateway: &Gateway,
+    request: Request<Incoming>,
+    exchange: &mut Exchange,
+) -> Result<Reply, JobError> {
+    // A browser's preflight has no key, and needs only the CORS headers.
+    if request.method() == Method::OPTIONS {
+        return json(&json!({}));
+    }
+    admit(gateway, &request, exchange.route)?;
+    let Gateway { fleet, uploads, .. } = gateway;
+    match exchange.route {
+        route @ (Route::Chat | Route::Completion) => {
+            let kind = if route == Route::Chat { JobKind::Chat } else { JobKind::Completion };
+            let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            let read = move |body: &[u8]| openai::request(kind, body, created);
+            generate(gateway, uploads.read(request, exchange, read).await?, exchange).await
+        }
+        Route::Messages => {
+            let request = uploads.read(request, exchange, anthropic::request).await?;
+            generate(gateway, request, exchange).await
+        }
+        Route::CountTokens => {
+            let (model, text) = uploads.read(request, exchange, anthropic::count_request).await?;
+            json(&anthropic::count(
+                &fleet.ask(&model, |client| client.tokenize(&model, &text)).await?,
+            ))
+        }
+        Route::Tokenize => {
+            let text = uploads.read(request, exchange, Tokenize::from_json).await?;
+            let model = fleet.named_or_only(text.job.model.clone()).await?;
+            json(&fleet.ask(&model, |client| client.tokenize(&model, &text)).await?)
+        }
+        Route::Detokenize => {
+            let ids = uploads.read(request, exchange, Detokenize::from_json).await?;
+            let model = fleet.named_or_only(ids.model.clone()).await?;
+            json(&fleet.ask(&model, |client| client.detokenize(&model, &ids)).await?)
+        }
+        Route::TokenizerInfo => {
+            let model = fleet.named_or_only(model_in_query(request.uri().query())).await?;
+            json(&fleet.ask(&model, |client| client.tokenizer_info(&model)).await?)
+        }
+        Route::Models => {
+            let list = if exchange.speaks_anthropic { anthropic::models } else { openai::models };
+            json(&list(&fleet.models().await?))
+        }
+        Route::Model => {
+            let name = model_in_path(request.uri().path());
+            let served = fleet.models().await?.into_iter().find(|served| served.model == name);
+            let describe = if exchange.speaks_anthropic { anthropic::model } else { openai::model };
+            json(&describe(&served.ok_or_else(|| fleet::no_such_model(&name))?))
+        }
+        Route::Ready if !gateway.is_ready() => Err(fleet::nats_away()),
+        Route::Health | Route::Ready => json(&json!({"status": "ok"})),
+        Route::Unknown => {
+            let message = format!("the gateway has no route {}", request.uri().path());
+            Err(http_error(404, "unknown_route", message))
+        }
+    }
+}
+
+/// What is refused before any of the body is read.
+fn admit(gateway: &Gateway, request: &Request<Incoming>, route: Route) -> Result<(), JobError> {
+    if !matches!(route, Route::Health | Route::Ready) {
+        gateway.access.check_key(request.headers())?;
+    }
+    let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
+    if route != Route::Unknown && method != route.method() {
+        let message = format!("{} takes {}", route.name(), route.method());
+        return Err(http_error(405, "method_not_allowed", message));
+    }
+    if route != Route::Health && gateway.draining.is_cancelled() {
+        return Err(stopping());
+    }
+    Ok(())
+}
+
+/// The way of every API's job. Nothing is sent until a worker has admitted it.
+async fn generate(
+    gateway: &Gateway,
+    request: api::Request<impl Response>,
+    exchange: &mut Exchange,
+) -> Result<Reply, JobError> {
+    let api::Request { model, job, stream, response } = request;
+    let (start, frames) = gateway.fleet.start(&model, &job).await?;
+    (exchange.model, exchange.job_id) = (Some(model), Some(start.id.clone()));
+    drop(job);
+    if stream {
+        let start = Some(Box::new(Event::Start(start)));
+        return Ok(Reply::Events(Source { start, frames, response: Box::new(response) }));
+    }
+    let answer = frames.answer().await.map_err(fleet::failure)?;
+    exchange.outcome = Some(Ok(answer.usage));
+    response.whole(&answer).map(Reply::Json)
+}
+
+fn json(body: &impl serde::Serialize) -> Result<Reply, JobError> {
+    let failed = |error: serde_json::Error| JobError::new(ErrorKind::Internal, error.to_string());
+    serde_json::to_vec(body).map(Reply::Json).map_err(failed)
+}

@@ -1,0 +1,80 @@
+//! OpenAI and Anthropic HTTP in, jobs out. It keeps no state, and reaches the fleet through the
+//! client crate alone.
+
+mod access;
+mod events;
+mod exchange;
+mod fleet;
+mod handlers;
+mod route;
+mod server;
+mod socket;
+mod upload;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use inferry_client::Client;
+use tokio_util::sync::CancellationToken;
+
+use access::Access;
+use fleet::Fleet;
+pub use server::listen;
+use upload::Uploads;
+
+#[derive(Clone)]
+pub struct Config {
+    /// With none, anyone who can connect may ask.
+    pub api_keys: Vec<String>,
+    /// The origins whose pages may read the answers, or `*`.
+    pub cors_origins: Vec<String>,
+    /// How long a client may take over a request's head, over its body, and to read on.
+    pub client_timeout: Duration,
+    /// How long a draining gateway lets its requests run.
+    pub drain_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            api_keys: Vec::new(),
+            cors_origins: Vec::new(),
+            client_timeout: Duration::from_secs(30),
+            drain_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+pub struct Gateway {
+    config: Config,
+    access: Access,
+    fleet: Fleet,
+    uploads: Uploads,
+    /// Fires when no more requests are taken.
+    draining: CancellationToken,
+    /// Fires when those that are left must end.
+    stopping: CancellationToken,
+}
+
+impl Gateway {
+    /// It answers 503 until it is given a client.
+    pub fn new(config: Config) -> Arc<Self> {
+        Arc::new(Self {
+            access: Access::new(&config),
+            fleet: Fleet::default(),
+            uploads: Uploads::new(config.client_timeout),
+            draining: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+            config,
+        })
+    }
+
+    pub fn attach(&self, client: Client) {
+        self.fleet.attach(client);
+    }
+
+    /// Whether it is connected to NATS, and not draining.
+    pub fn is_ready(&self) -> bool {
+        self.fleet.is_connected() && !self.draining.is_cancelled()
+    }
+}
