@@ -1,0 +1,64 @@
+//! The official Python SDKs. Their tests are in `sdk/`, and the engine's side of them is here.
+
+use std::sync::LazyLock;
+
+use tokio::process::Command;
+
+use crate::*;
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+static PYTHON: LazyLock<String> = LazyLock::new(|| {
+    let found = std::process::Command::new(format!("{ROOT}/dev")).arg("sdks").output().unwrap();
+    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
+    String::from_utf8(found.stdout).unwrap().lines().last().unwrap().to_owned()
+});
+
+async fn run(tests: &str) {
+    let mut python = Command::new(&*PYTHON);
+    let mut fleet = Fleet::start(&["--api-key", "key"]).await;
+    python.arg(format!("{ROOT}/tests/gateway/sdk/{tests}")).env_clear();
+    let mut python =
+        Process::from_command(python.env("GATEWAY", format!("http://{}", fleet.gateway.address)));
+    let status = loop {
+        tokio::select! {
+            call = fleet.engine.next_call() => answer(call, &mut fleet, &mut python).await,
+            status = python.exit() => break status,
+        }
+    };
+    assert!(status.success() && python.stdout().contains("mid-answer"), "{}", python.stderr());
+}
+
+async fn answer(call: Call, fleet: &mut Fleet, python: &mut Process) {
+    let prompt = prompt_of(&call);
+    if prompt.contains("Garble") {
+        garble(call);
+    } else if prompt.contains("Die") {
+        // The worker dies inside a character, once the SDK has seen what came before.
+        let said = ids("One two é three");
+        let (first, rest) = said.split_at("One two ".len() + 1);
+        call.send(chunk(first));
+        python.printed("mid-answer").await;
+        fleet.replace_worker().await;
+        let next = fleet.engine.next_call().await;
+        assert_eq!(next.prompt(), [call.prompt(), first].concat());
+        next.answer(&[rest, &[Toy::EOS]].concat(), "stop");
+    } else if prompt.contains("<s>tool: 06:12") {
+        assert!(prompt.contains("<think>Tables.</think>Let me see.") && prompt.contains("Brest"));
+        say(call, "At 06:12.");
+    } else if prompt.contains("<tools>") {
+        say(call, FULL_TURN);
+    } else {
+        say(call, "Hello. Bye.");
+    }
+}
+
+#[tokio::test]
+async fn openai() {
+    run("test_openai.py").await;
+}
+
+#[tokio::test]
+async fn anthropic() {
+    run("test_anthropic.py").await;
+}
