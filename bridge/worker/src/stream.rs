@@ -34,12 +34,14 @@ impl Stream {
         if body.len() > max_frame_bytes(&self.caller.nats) {
             return Err(too_large(&self.caller.nats, "one token's frame", "raise it"));
         }
-        self.history.push(&body);
         let probes = now >= self.next_probe;
         if probes {
             self.next_probe = now + PROBE_EVERY;
         }
-        self.caller.publish(body, probes.then_some(&self.control)).await
+        self.caller.publish(body.clone(), probes.then_some(&self.control)).await?;
+        // Only now: a choice that is aborted in the wait above must not use up a `seq`.
+        self.history.push(&body);
+        Ok(())
     }
 
     pub async fn ping(&self) -> Result<(), JobError> {
@@ -89,5 +91,32 @@ impl Stream {
             Some(error) => self.caller.refuse(seq, error).await,
             None => self.caller.end_stream().await,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use futures_util::FutureExt;
+    use inferry_schemas::Delta;
+
+    use super::*;
+    use crate::history::Budget;
+
+    #[tokio::test]
+    async fn a_frame_that_is_dropped_before_it_is_published_uses_no_seq() {
+        let mute_server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let options =
+            async_nats::ConnectOptions::new().retry_on_initial_connect().client_capacity(1);
+        let nats = options.connect(mute_server.local_addr().unwrap().to_string()).await.unwrap();
+        let caller = Caller { nats, address: "inbox".into(), encoding: Default::default() };
+        let history = History::new(Arc::new(Budget::new(1 << 20, 1 << 20)));
+        let mut stream = Stream::new(caller, "control".into(), history);
+
+        let mut send =
+            || stream.send(Event::Delta(Delta::default()), Instant::now()).now_or_never();
+        assert_eq!([send(), send()], [Some(Ok(())), None]);
+        assert_eq!(stream.history.next_seq(), 1);
     }
 }
