@@ -267,3 +267,48 @@ async fn too_late_for_a_replay_the_job_is_cancelled_and_goes_on_within_a_prompt(
     let prompt = frames.answer().await.unwrap().choices.remove(2).prompt.unwrap();
     assert_eq!((prompt.text.as_str(), prompt.token_ids), ("cdef", ids("cdef")));
 }
+
+fn engine_lost(seq: u64) -> Value {
+    json!({"type": "error", "seq": seq, "code": 503, "kind": "engine_lost", "retryable": true})
+}
+
+#[tokio::test]
+async fn a_retryable_error_is_followed_by_a_cancel_to_the_last_subject_named() {
+    let (mut worker, _frames) = Puppet::start(&job(json!({}))).await;
+    worker.answer(&[start(), json!({"type": "ping", "seq": 1}), engine_lost(1)]).await;
+    assert_eq!(worker.answer(&[]).await, json!({"op": "cancel"}));
+    assert_eq!(worker.answer(&[]).await["job_id"], "id");
+}
+
+#[tokio::test]
+async fn an_echoed_prompt_buys_no_fourth_attempt() {
+    let fleet = Fleet::start(&[]).await;
+    let (client, job) = (fleet.client(), job(json!({"echo": true})));
+    let mut calls = 0;
+    let engine = async {
+        loop {
+            let call = fleet.engine.next_call().await;
+            calls += 1;
+            call.fail(Status::unavailable("gone"));
+        }
+    };
+    let outcome =
+        tokio::select! { end = client.answer(MODEL, &job) => end, never = engine => never };
+    assert!(matches!(outcome, Err(Error::Job(error)) if error.code == 503));
+    assert_eq!(calls, 3);
+}
+
+#[tokio::test]
+async fn a_reconnect_of_long_ago_buys_a_dead_worker_no_time() {
+    let (mut worker, mut frames) = Puppet::start(&job(json!({}))).await;
+    worker.answer(&[start()]).await;
+    frames.try_next().await.unwrap();
+    worker.bus.nats.force_reconnect().await.unwrap();
+    // The silence before each replay is the clock. The last ping shows a gap.
+    for seq in [1, 1, 2] {
+        let ping = json!({"type": "ping", "seq": seq, "control": start()["control"]});
+        assert_eq!(worker.answer(&[ping]).await["op"], "replay");
+    }
+    assert_eq!(worker.answer(&[]).await["op"], "replay");
+    assert_eq!(worker.answer(&[]).await["op"], "cancel");
+}

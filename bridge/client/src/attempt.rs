@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_nats::{Message, StatusCode, Subscriber};
 use futures_util::{FutureExt, StreamExt};
-use inferry_schemas::{Control, ErrorKind, Event};
+use inferry_schemas::{Control, ErrorKind, Event, Ping, Start};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::Error;
@@ -26,6 +26,8 @@ pub(crate) struct Attempt<'a> {
     next_seq: u64,
     /// Whether the current inbox has had anything from the worker.
     is_answered: bool,
+    /// It brought more than the reader could take.
+    pub has_stalled: bool,
 }
 
 /// Why reading stopped before `done`.
@@ -39,7 +41,7 @@ enum Break {
 
 impl<'a> Attempt<'a> {
     pub fn new(job: &'a mut Recovery) -> Self {
-        Self { job, control: None, next_seq: 0, is_answered: false }
+        Self { job, control: None, next_seq: 0, is_answered: false, has_stalled: false }
     }
 
     pub fn has_started(&self) -> bool {
@@ -54,7 +56,7 @@ impl<'a> Attempt<'a> {
     /// Gives the reader the frames up to `done`.
     pub async fn follow(&mut self, inbox: Subscriber) -> Result<(), Error> {
         let outcome = self.read_with_replays(inbox).await;
-        if !matches!(outcome, Ok(()) | Err(Error::Job(_))) {
+        if outcome.is_err() {
             self.tell(Control::Cancel).await;
         }
         outcome
@@ -68,6 +70,7 @@ impl<'a> Attempt<'a> {
                 Err(Break::Failed(error)) => return Err(error),
                 Err(Break::Lost(loss)) => loss,
                 Err(Break::Stalled) => {
+                    self.has_stalled = true;
                     self.job.reader.room().await;
                     self.job.patience.note_sign_of_life(Instant::now());
                     Error::Gap { seq: self.next_seq }
@@ -135,6 +138,7 @@ impl<'a> Attempt<'a> {
             }
             if now >= next_renewal {
                 next_renewal = now + renew_every;
+                self.job.client.reconnects.notice();
                 // A cancel may have been lost.
                 self.tell(if wants_cancel { Control::Cancel } else { Control::Renew }).await;
             }
@@ -164,8 +168,11 @@ impl<'a> Attempt<'a> {
         let frame = (self.job.client.encoding.decode(&message.payload))
             .map_err(|error| Break::Failed(Error::protocol(error)))?;
         match &frame.event {
-            Event::Start(start) => self.control = Some(start.control.clone()),
-            Event::Ping(ping) => self.control = Some(ping.control.clone()),
+            Event::Start(Start { control, .. }) | Event::Ping(Ping { control, .. })
+                if !control.is_empty() =>
+            {
+                self.control = Some(control.clone());
+            }
             Event::Error(error) if frame.seq <= self.next_seq => {
                 return Err(Break::Failed(error.clone().into()));
             }

@@ -25,11 +25,17 @@ impl Reconnects {
 
     /// Whether "no responders" may only mean that a worker is not back yet.
     pub fn is_recent(&self) -> bool {
+        self.notice().is_some_and(|noticed| noticed.elapsed() < LAG)
+    }
+
+    /// When the last reconnect was first noticed. Jobs call this now and then, or one of long ago
+    /// would count as recent at the next failure.
+    pub fn notice(&self) -> Option<Instant> {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let connects = self.statistics.connects.load(Relaxed);
         if connects > known.0 {
             *known = (connects, Some(Instant::now()));
         }
-        known.1.is_some_and(|noticed| noticed.elapsed() < LAG)
+        known.1
     }
 }

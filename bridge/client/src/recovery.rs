@@ -38,6 +38,7 @@ pub(crate) struct Recovery {
 impl Recovery {
     pub fn new(client: &Client, model: &str, job: &Job, reader: Reader) -> Result<Self, Error> {
         let (body, now) = (Body::new(job)?, Instant::now());
+        client.reconnects.notice();
         let timeout = body.attempt.timeout_ms.and_then(|ms| u32::try_from(ms).ok());
         Ok(Self {
             client: client.clone(),
@@ -119,9 +120,10 @@ impl Recovery {
         let mut attempt = Attempt::new(self);
         let outcome = attempt.follow(inbox).await;
         let (has_started, was_heard) = (attempt.has_started(), attempt.was_heard());
+        let has_stalled = attempt.has_stalled;
         self.is_fresh &= !was_heard;
         let is_busy = matches!(&outcome, Err(Error::Job(error)) if error.code == 429);
-        if self.seen.best > best {
+        if self.seen.best > best || has_stalled {
             self.strikes = 0;
         } else if has_started && !is_busy {
             self.strikes += 1;

@@ -8,7 +8,7 @@ use inferry_schemas::{Event, Frame, PromptEcho, Resumed};
 pub(crate) struct Seen {
     next_seq: u64,
     choices: BTreeMap<i64, Choice>,
-    /// Tokens, finishes and pieces of prompts.
+    /// Tokens, finishes and pieces of long prompts. A short one comes even if the engine fails.
     count: usize,
     /// The most that `count` has been, since a job that starts again makes no progress below it.
     pub best: usize,
@@ -58,7 +58,7 @@ impl Seen {
             Event::Start(_) if self.has_start() => return None,
             Event::Prompt(piece) => {
                 self.choice(piece.index).trim_prompt(piece)?;
-                self.count += 1;
+                self.count += usize::from(piece.more);
             }
             Event::Delta(delta) => {
                 let choice = self.choice(delta.index);
