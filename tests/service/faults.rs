@@ -131,3 +131,14 @@ async fn a_flood_of_small_messages_and_aborts_does_not_cost_the_connection() {
     open_call.answer(&[97], "stop");
     assert_eq!(bystander.rest().await.last().unwrap()["type"], "done");
 }
+
+#[tokio::test]
+async fn an_engine_that_hangs_ends_its_running_calls() {
+    let fleet = Fleet::start(&["--engine-timeout", "999"]).await;
+    let mut inbox = fleet.stream(json!({})).await;
+    let call = fleet.engine.next_call().await;
+    call.send(chunk(&[97]));
+    fleet.engine.set_script(Script { hangs: true, ..script() });
+    assert_eq!(column(&inbox.rest().await, "kind"), json!([null, null, "engine_lost"]));
+    call.aborted().await;
+}

@@ -1,13 +1,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use inferry_generation::Generation;
 use tokio::time::timeout;
 
 use crate::adapters::{Adapter, Part, Profile};
-use crate::member::{Member, check};
+use crate::member::{Member, check, silent};
 use crate::{EngineError, Steps};
 
 /// A failed call's caller is waiting, so the check that it sets off is shorter.
@@ -54,12 +55,22 @@ impl Lease {
         let suspects_constraint =
             generation.sampling.constraint.is_some() && !matches!(part, Part::Meet(_));
         let steps = self.adapter.call(&generation, part);
+        let (member, fault) = (Arc::clone(&self.member), Arc::clone(&self.fault));
         let lease = Arc::new(self);
-        steps
-            .or_else(move |error| {
-                Box::pin(Arc::clone(&lease).diagnose(error, suspects_constraint).map(Err))
-            })
-            .boxed()
+        let mut steps = steps.or_else(move |error| {
+            Box::pin(Arc::clone(&lease).diagnose(error, suspects_constraint).map(Err))
+        });
+        let mut hang = Box::pin(Arc::clone(&member.hung).notified_owned());
+        Box::pin(stream::poll_fn(move |context| match steps.poll_next_unpin(context) {
+            Poll::Pending => hang.poll_unpin(context).map(|()| {
+                let _ = fault.set(Fault::ServerLost);
+                Some(Err(silent()))
+            }),
+            step => {
+                member.steps.fetch_add(1, Relaxed);
+                step
+            }
+        }))
     }
 
     /// Tells a failed call from a failed server: a dead vLLM still listens, and fails each call just

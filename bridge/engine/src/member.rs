@@ -1,6 +1,6 @@
 //! One server: finding out what it is, and watching its health.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -27,15 +27,17 @@ pub(crate) struct Member {
     adapter: Mutex<Option<Arc<dyn Adapter>>>,
     went_down: Notify,
     /// A server that hangs or loses power closes no connection, so its calls must be told.
-    pub went_silent: Notify,
+    pub hung: Arc<Notify>,
+    /// All that its calls have yielded. One that is only too busy for its health check still streams.
+    pub steps: AtomicUsize,
     pub calls: AtomicUsize,
     seen: Mutex<Seen>,
 }
 
 impl Member {
     pub fn new(url: &str, role: Role, endpoint: Endpoint) -> Self {
-        let (adapter, went_down, went_silent, calls, seen) = Default::default();
-        Self { url: url.to_owned(), role, endpoint, adapter, went_down, went_silent, calls, seen }
+        let (adapter, went_down, hung, steps, calls, seen) = Default::default();
+        Self { url: url.to_owned(), role, endpoint, adapter, went_down, hung, steps, calls, seen }
     }
 
     pub fn adapter(&self) -> Option<Arc<dyn Adapter>> {
@@ -81,10 +83,16 @@ impl Member {
             if let Some(adapter) = self.adapter() {
                 let failure = async {
                     sleep(CHECK_EVERY).await;
-                    check(&*adapter).await.map_err(|error| self.take_out(&adapter, &error))
+                    let steps = self.steps.load(Relaxed);
+                    if let Err(error) = check(&*adapter).await {
+                        self.take_out(&adapter, &error);
+                        if error == silent() && self.steps.load(Relaxed) == steps {
+                            self.hung.notify_waiters();
+                        }
+                    }
                 };
                 tokio::select! {
-                    _ = failure => {}
+                    () = failure => {}
                     () = self.went_down.notified() => {}
                 }
                 last_cause.clear();
@@ -113,9 +121,6 @@ impl Member {
         if self.slot().take_if(|current| Arc::ptr_eq(current, adapter)).is_some() {
             tracing::warn!(engine = self.url, cause = cause.to_string(), "engine out of service");
             self.went_down.notify_one();
-            if *cause == silent() {
-                self.went_silent.notify_waiters();
-            }
         }
     }
 

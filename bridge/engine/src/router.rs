@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use futures_util::{StreamExt, TryFutureExt, future, stream};
+use futures_util::{StreamExt, TryFutureExt, stream};
 use inferry_generation::{EngineInfo, Generation};
 use tokio::task::JoinSet;
 
@@ -12,7 +12,7 @@ use crate::adapters::{Adapter, Part, Role};
 use crate::affinity::{Offer, Prefix, choose};
 use crate::expectation::can_take;
 use crate::lease::{Fault, Lease};
-use crate::member::{Member, silent};
+use crate::member::Member;
 use crate::{Engine, EngineError, Steps, split};
 
 /// SGLang reports a few tokens less than other engines for the same context.
@@ -76,16 +76,7 @@ impl Pool {
                 (Some((_, whole)), None) => whole.call(generation, Part::Whole),
                 _ => return Err(last_error),
             };
-            let silences =
-                suspects.iter().map(|(at, _)| Box::pin(self.members[*at].went_silent.notified()));
-            let outcome = tokio::select! {
-                outcome = split::beginning(&mut steps) => outcome,
-                ((), which, _) = future::select_all(silences) => {
-                    let _ = suspects[which].1.set(Fault::ServerLost);
-                    Err(silent())
-                }
-            };
-            last_error = match outcome {
+            last_error = match split::beginning(&mut steps).await {
                 Ok(first) => return Ok(stream::iter([Ok(first)]).chain(steps).boxed()),
                 // The job is at fault, so another server would say the same.
                 Err(error @ (EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_))) => {
