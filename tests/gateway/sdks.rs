@@ -1,21 +1,13 @@
 //! The official Python SDKs. Their tests are in `sdk/`, and the engine's side of them is here.
 
-use std::sync::LazyLock;
-
 use tokio::process::Command;
 
 use crate::*;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-static PYTHON: LazyLock<String> = LazyLock::new(|| {
-    let found = std::process::Command::new(format!("{ROOT}/dev")).arg("sdks").output().unwrap();
-    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
-    String::from_utf8(found.stdout).unwrap().lines().last().unwrap().to_owned()
-});
-
 async fn run(tests: &str) {
-    let mut python = Command::new(&*PYTHON);
+    let mut python = Command::new(inferry_testkit::dev_output("sdks"));
     let mut fleet = Fleet::start(&["--api-key", "key"]).await;
     python.arg(format!("{ROOT}/tests/gateway/sdk/{tests}")).env_clear();
     let mut python =

@@ -31,6 +31,17 @@ pub async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
     outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
+/// Runs a task of `./dev` that installs something, and returns the path that it prints.
+pub fn dev_output(task: &str) -> String {
+    // Two tests must not install the same thing at once.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock().unwrap();
+    let dev = concat!(env!("CARGO_MANIFEST_DIR"), "/../../dev");
+    let output = std::process::Command::new(dev).arg(task).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().lines().last().unwrap().to_owned()
+}
+
 /// SmolLM2's real tokenizer files, from the hub or its cache.
 pub async fn smollm2_files() -> inferry_files::Files {
     let names =
