@@ -14,7 +14,7 @@ mod worker;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
 /// A sixth less CPU for each token than glibc's.
@@ -43,6 +43,8 @@ enum Command {
     /// Run NATS, a worker and a small model on this machine, and ask it a question
     #[cfg(feature = "demo")]
     Demo(demo::Args),
+    /// Print a shell's script for completing inferry's commands and flags
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -74,11 +76,19 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Ask(args) => ask::run(args).await,
             #[cfg(feature = "demo")]
             Command::Demo(args) => demo::run(args).await,
+            Command::Completions { shell } => completions(shell),
         }
     });
     // A long prompt may still be in the tokenizer, for a job that is over.
     runtime.shutdown_background();
     outcome
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "inferry", &mut script);
+    terminal::print(&String::from_utf8(script)?)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 #[cfg(test)]

@@ -17,6 +17,15 @@ pub enum Control {
     Renew,
 }
 
+impl Control {
+    /// Reads a control message. `None` if it is malformed, newer than this version, or over 4 KiB.
+    pub fn from_json(body: &[u8]) -> Option<Self> {
+        // serde would also take a list of the fields.
+        let is_object = body.trim_ascii_start().starts_with(b"{");
+        (is_object && body.len() <= 4096).then(|| serde_json::from_slice(body).ok())?
+    }
+}
+
 /// One worker's reply on the `models` subject, in JSON.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default)]

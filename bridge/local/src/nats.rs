@@ -1,4 +1,5 @@
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -40,9 +41,11 @@ impl NatsServer {
         };
         let mut process = match std::env::var_os(PROGRAM_VARIABLE).filter(|path| !path.is_empty()) {
             Some(program) => spawn(program),
-            // Debian puts it where only root's PATH looks.
-            None => spawn("nats-server".into())
-                .or_else(|error| spawn("/usr/sbin/nats-server".into()).map_err(|_| error)),
+            None => spawn("nats-server".into()).or_else(|error| {
+                other_places()
+                    .find_map(|folder| spawn(folder.join("nats-server").into()).ok())
+                    .ok_or(error)
+            }),
         }?;
 
         let mut last_line = String::new();
@@ -75,6 +78,14 @@ impl NatsServer {
     pub fn process_id(&self) -> Option<u32> {
         self.process.id()
     }
+}
+
+/// Where Debian installs it, which only root's PATH has, and where `./dev` unpacks it.
+fn other_places() -> impl Iterator<Item = PathBuf> {
+    let cache = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    let unpacked = cache.map(|it| ["sbin", "bin"].map(|bin| it.join("inferry/nats/usr").join(bin)));
+    [PathBuf::from("/usr/sbin")].into_iter().chain(unpacked.into_iter().flatten())
 }
 
 fn listening_port(line: &str) -> Option<u16> {

@@ -15,8 +15,6 @@ use crate::{Shared, lock, moving};
 
 /// How long a job's control subject works once the job has ended or moved.
 const LINGER: Duration = Duration::from_secs(10);
-/// A control message is a few dozen bytes.
-const MAX_CONTROL_BYTES: usize = 4096;
 
 #[derive(Clone)]
 pub(crate) enum Route {
@@ -69,12 +67,6 @@ impl Controls {
     }
 }
 
-fn parse(body: &[u8]) -> Option<Control> {
-    // serde would also take a list of the fields.
-    let is_object = body.trim_ascii_start().starts_with(b"{");
-    (is_object && body.len() <= MAX_CONTROL_BYTES).then(|| serde_json::from_slice(body).ok())?
-}
-
 pub(crate) fn deliver(shared: &Shared, message: Message) {
     let route = lock(&shared.controls.routes).by_secret.get(crate::secret(&message)).cloned();
     if message.status == Some(StatusCode::NO_RESPONDERS) {
@@ -83,7 +75,7 @@ pub(crate) fn deliver(shared: &Shared, message: Message) {
         }
         return;
     }
-    let Some(control) = parse(&message.payload) else { return };
+    let Some(control) = Control::from_json(&message.payload) else { return };
     match (route, control, Caller::of(&message, &shared.nats, &shared.config.subjects)) {
         (Some(Route::Moved(slot)), _, asker) => moving::forward(shared, slot, message, asker),
         (Some(Route::Here(reply)), Control::Cancel, _) => reply.presence.cancel(),
