@@ -1,5 +1,7 @@
 //! Engines, workers, NATS servers and clients that fail.
 
+use async_nats::Subscriber;
+use futures_util::StreamExt;
 use inferry_local::NatsServer;
 use inferry_testkit::{restart, spare_port};
 
@@ -13,6 +15,19 @@ async fn assert_fails(path: &str, response: Response, cause: &str) {
     assert_eq!(last["type"] == "error", path == MESSAGES);
     assert!(column(&events, "/choices/0/finish_reason").is_empty());
     assert!(column(&events, "/delta/stop_reason").is_empty() && !events.contains(&json!("[DONE]")));
+}
+
+async fn tap(fleet: &Fleet, subject: &'static str) -> Subscriber {
+    let tap = fleet.bus.nats.subscribe(subject).await.unwrap();
+    // Once this is answered, the server has the subscription.
+    fleet.bus.request("$SRV.PING", &json!({})).await;
+    tap
+}
+
+async fn overhear(tap: &mut Subscriber, text: &str) {
+    while !String::from_utf8_lossy(&patiently(text, tap.next()).await.unwrap().payload)
+        .contains(text)
+    {}
 }
 
 #[tokio::test]
@@ -58,18 +73,19 @@ async fn an_engine_stream_with_no_finish_reason_is_never_a_stop() {
 async fn a_client_that_hangs_up_aborts_every_engine_call() {
     let fleet = Fleet::start(&[]).await;
     for stream in [false, true] {
+        let mut controls = tap(&fleet, "llm.v1.control.>").await;
         let socket = fleet.gateway.raw_post(CHAT, json!({"n": 4, "stream": stream})).await;
         let mut calls = Vec::new();
         for _ in 0..4 {
             calls.push(fleet.engine.next_call().await);
         }
         drop(socket);
+        // A lapsed lease would abort them too, but later.
+        overhear(&mut controls, "cancel").await;
         for call in calls {
             call.aborted().await;
         }
     }
-    // A lapsed lease would abort them too, but later.
-    assert!(!fleet.worker.stderr().contains("408"), "{}", fleet.worker.stderr());
 }
 
 #[tokio::test]
@@ -88,17 +104,12 @@ async fn a_client_that_stops_reading_is_dropped_while_others_are_served() {
 #[tokio::test]
 async fn a_whole_answer_under_a_constraint_starts_again_on_another_worker() {
     let mut fleet = Fleet::start(&[]).await;
-    let mut tap = fleet.bus.nats.subscribe("_INBOX.>").await.unwrap();
-    fleet.bus.nats.flush().await.unwrap();
+    let mut frames = tap(&fleet, "_INBOX.>").await;
     let response = fleet.gateway.post(COMPLETIONS, json!({"regex": "[a-z]+"}));
     let call = fleet.engine.next_call().await;
     call.send(chunk(&ids("lost")));
-    let is_delta = |frame: async_nats::Message| frame.payload.windows(4).any(|it| it == b"lost");
-    while !patiently("the delta", futures_util::StreamExt::next(&mut tap))
-        .await
-        .is_some_and(is_delta)
-    {}
-    drop(tap);
+    overhear(&mut frames, "lost").await;
+    drop(frames);
     fleet.replace_worker().await;
     say(fleet.engine.next_call().await, "found");
     assert_eq!(whole(response.await).await.1["choices"][0]["text"], "found");
@@ -107,12 +118,11 @@ async fn a_whole_answer_under_a_constraint_starts_again_on_another_worker() {
 #[tokio::test]
 async fn a_paused_worker_is_waited_for() {
     let fleet = Fleet::start(&[]).await;
-    let mut jobs = fleet.bus.nats.subscribe("llm.v1.chat.>").await.unwrap();
-    fleet.bus.nats.flush().await.unwrap();
+    let mut jobs = tap(&fleet, "llm.v1.chat.>").await;
     fleet.worker.signal("STOP");
     let response = fleet.gateway.post(CHAT, json!({}));
     for _ in 0..2 {
-        patiently("the job", futures_util::StreamExt::next(&mut jobs)).await;
+        overhear(&mut jobs, "messages").await;
     }
     fleet.worker.signal("CONT");
     let serve = async {

@@ -153,6 +153,15 @@ async fn echoed_logprobs_have_offsets_into_the_text_despite_a_bos_and_split_char
 }
 
 #[tokio::test]
+async fn a_request_and_an_answer_may_be_larger_than_a_nats_message() {
+    let fleet = Fleet::with(engine(&Toy::byte_level(&[&[b'a'; 256]]), 8192), &[], &[]).await;
+    let fields = json!({"user": "u".repeat(3 << 20), "max_tokens": 5000});
+    let response = fleet.gateway.post(COMPLETIONS, fields);
+    fleet.engine.next_call().await.send(chunk(&[Toy::FIRST; 5000]));
+    assert!(whole(response.await).await.1["choices"][0]["text"] == "a".repeat(256 * 5000));
+}
+
+#[tokio::test]
 async fn each_model_is_listed_once_and_found_by_its_name() {
     let fleet = Fleet::start(&[]).await;
     let url = fleet.engine.url();

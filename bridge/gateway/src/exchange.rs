@@ -32,8 +32,7 @@ pub(crate) struct Exchange {
     pub job_id: Option<String>,
     /// `None` at the end if the client has hung up.
     pub outcome: Option<Result<Usage, JobError>>,
-    /// The client crate keeps the job, to send it again.
-    pub body: Option<Held>,
+    pub body: Held,
 }
 
 pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -> Response<Body> {
@@ -111,7 +110,7 @@ impl Exchange {
             model: None,
             job_id: None,
             outcome: None,
-            body: None,
+            body: Held::default(),
         }
     }
 }

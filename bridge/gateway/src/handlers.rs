@@ -11,7 +11,10 @@ use serde_json::json;
 use crate::events::Source;
 use crate::exchange::{Exchange, stopping};
 use crate::route::{Route, model_in_path, model_in_query};
-use crate::{Gateway, fleet};
+use crate::{Gateway, aside, fleet};
+
+/// With logprobs, writing a longer answer would hold up the streams.
+const SMALL_ANSWER_TOKENS: u64 = 4096;
 
 pub(crate) enum Reply {
     Json(Vec<u8>),
@@ -104,14 +107,20 @@ async fn generate(
     let api::Request { model, job, stream, response } = request;
     let (start, frames) = gateway.fleet.start(&model, &job).await?;
     (exchange.model, exchange.job_id) = (Some(model), Some(start.id.clone()));
-    drop(job);
+    exchange.body.drop_parsed(job);
     if stream {
         let start = Some(Box::new(Event::Start(start)));
         return Ok(Reply::Events(Source { start, frames, response: Box::new(response) }));
     }
     let answer = frames.answer().await.map_err(fleet::failure)?;
-    exchange.outcome = Some(Ok(answer.usage));
-    response.whole(&answer).map(Reply::Json)
+    let usage = answer.usage;
+    let scored = answer.choices.iter().flat_map(|choice| &choice.prompt);
+    let echoed: usize = scored.map(|prompt| prompt.logprobs.len()).sum();
+    let write = move || response.whole(&answer);
+    let is_small = usage.completion_tokens.saturating_add(echoed as u64) <= SMALL_ANSWER_TOKENS;
+    let body = if is_small { write() } else { aside(write).await }?;
+    exchange.outcome = Some(Ok(usage));
+    Ok(Reply::Json(body))
 }
 
 fn json(body: &impl serde::Serialize) -> Result<Reply, JobError> {

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use inferry_client::Client;
+use inferry_client::schemas::{ErrorKind, JobError};
 use tokio_util::sync::CancellationToken;
 
 use access::Access;
@@ -77,4 +78,12 @@ impl Gateway {
     pub fn is_ready(&self) -> bool {
         self.fleet.is_connected() && !self.draining.is_cancelled()
     }
+}
+
+/// Runs CPU-bound work away from the one thread that moves all tokens.
+async fn aside<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
+) -> Result<T, JobError> {
+    let outcome = tokio::task::spawn_blocking(work).await;
+    outcome.map_err(|_| JobError::new(ErrorKind::Internal, "a task of the gateway failed"))?
 }

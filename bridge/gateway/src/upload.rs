@@ -10,15 +10,30 @@ use inferry_api::http_error;
 use inferry_client::schemas::{ErrorKind, Job, JobError};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::aside;
 use crate::exchange::Exchange;
 
-/// The bodies of all open requests.
+/// The bodies of all open requests, as JSON and parsed.
 const MAX_HELD_BYTES: usize = 1 << 30;
+/// Roughly what a JSON value takes once it is parsed, though it may come as `0,`.
+const BYTES_PER_VALUE: usize = 100;
+const MAX_VALUES: usize = 8_000_000;
 /// A body this small takes less time to parse than to hand to another thread.
 const SMALL_BYTES: usize = 128 << 10;
 
 /// A body's share of [`MAX_HELD_BYTES`].
-pub(crate) type Held = OwnedSemaphorePermit;
+#[derive(Default)]
+pub(crate) struct Held {
+    /// The client crate keeps a job's JSON to its end, to send it again.
+    bytes: Option<OwnedSemaphorePermit>,
+    values: Option<OwnedSemaphorePermit>,
+}
+
+impl Held {
+    pub fn drop_parsed(&mut self, parsed: Job) {
+        drop((parsed, self.values.take()));
+    }
+}
 
 pub(crate) struct Uploads {
     timeout: Duration,
@@ -51,39 +66,43 @@ impl Uploads {
             return parse(&body);
         }
         let turn = Arc::clone(&self.parser).acquire_owned().await;
-        let parsed = tokio::task::spawn_blocking(move || (parse(&body), turn).0).await;
-        parsed.map_err(|_| JobError::new(ErrorKind::Internal, "reading the request failed"))?
+        aside(move || (parse(&body), turn).0).await
     }
 
     /// Room is taken as bytes come, so a length that is only announced costs nothing.
-    async fn receive(
-        &self,
-        mut body: Incoming,
-        held: &mut Option<Held>,
-    ) -> Result<Vec<u8>, JobError> {
-        let mut bytes = Vec::new();
-        check_size(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX))?;
+    async fn receive(&self, mut body: Incoming, held: &mut Held) -> Result<Vec<u8>, JobError> {
+        let (mut bytes, mut values) = (Vec::new(), 0);
+        check_size(usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX), 0)?;
         while let Some(frame) = body.frame().await {
             let broken =
                 |_| http_error(400, "invalid_body", "the request's body is cut or malformed");
             let Ok(data) = frame.map_err(broken)?.into_data() else { continue };
-            check_size(bytes.len() + data.len())?;
-            let room = Arc::clone(&self.bytes).try_acquire_many_owned(data.len() as u32);
-            let full = |_| JobError::new(ErrorKind::Overloaded, "the gateway is full: retry");
-            match (room.map_err(full)?, &mut *held) {
-                (room, Some(held)) => held.merge(room),
-                (room, None) => *held = Some(room),
-            }
+            let more_values = data.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+            values += more_values;
+            check_size(bytes.len() + data.len(), values)?;
+            self.take(data.len(), &mut held.bytes)?;
+            self.take(more_values * BYTES_PER_VALUE, &mut held.values)?;
             bytes.extend_from_slice(&data);
         }
         Ok(bytes)
     }
+
+    fn take(&self, bytes: usize, share: &mut Option<OwnedSemaphorePermit>) -> Result<(), JobError> {
+        let room = Arc::clone(&self.bytes).try_acquire_many_owned(bytes as u32);
+        let full = |_| JobError::new(ErrorKind::Overloaded, "the gateway is full: retry");
+        match (room.map_err(full)?, share) {
+            (room, Some(share)) => share.merge(room),
+            (room, share) => *share = Some(room),
+        }
+        Ok(())
+    }
 }
 
-fn check_size(bytes: usize) -> Result<(), JobError> {
-    if bytes <= Job::MAX_BYTES {
-        return Ok(());
-    }
-    let message = format!("a request's body may have {} MiB at most", Job::MAX_BYTES >> 20);
-    Err(JobError::new(ErrorKind::TooLarge, message))
+fn check_size(bytes: usize, values: usize) -> Result<(), JobError> {
+    let limit = match (bytes, values) {
+        (..=Job::MAX_BYTES, ..=MAX_VALUES) => return Ok(()),
+        (..=Job::MAX_BYTES, _) => format!("{MAX_VALUES} commas and opening brackets"),
+        _ => format!("{} MiB", Job::MAX_BYTES >> 20),
+    };
+    Err(JobError::new(ErrorKind::TooLarge, format!("a request's body may have {limit} at most")))
 }
