@@ -104,3 +104,21 @@ async fn a_caller_cannot_name_a_reply_address_in_a_header() {
     fleet.bus.nats.publish("stolen", "first".into()).await.unwrap();
     assert_eq!(futures_util::StreamExt::next(&mut stolen).await.unwrap().payload, "first");
 }
+
+#[tokio::test]
+async fn many_jobs_move_at_once_and_a_pinned_one_waits_for_its_fingerprint() {
+    let fleet = Fleet::start(&ONE_SLOT).await;
+    let mut running = fleet.stream(json!({})).await;
+    let (call, start) = (fleet.engine.next_call().await, running.frame().await);
+    let (mut pinned, _) = fleet.queued(json!({"fingerprint": start["fingerprint"]})).await;
+    let mut others = Vec::new();
+    for _ in 0..30 {
+        others.push(fleet.stream(json!({})).await);
+    }
+    let (_engine, _worker) = fleet.add_worker(&["--revision", "2"]).await;
+    for inbox in &mut others {
+        assert_ne!(inbox.frame().await["fingerprint"], start["fingerprint"]);
+    }
+    call.answer(&[97], "stop");
+    assert_eq!(pinned.frame().await["worker"], start["worker"]);
+}

@@ -14,6 +14,8 @@ use crate::recovery::Recovery;
 /// A live worker pings every second.
 const MAX_SILENCE: Duration = Duration::from_secs(3);
 const REPLAY_WAIT: Duration = Duration::from_secs(1);
+/// A worker slows a stream that has sent 15 MiB since the last `renew`.
+const RENEW_AFTER_BYTES: usize = 4 << 20;
 /// Replays in a row that may meet the same gap.
 const MAX_FRUITLESS_REPLAYS: u32 = 3;
 const RECONNECT_RETRY: Duration = Duration::from_millis(200);
@@ -116,6 +118,7 @@ impl<'a> Attempt<'a> {
         // Frames don't move it, which would cost far more than its ringing now and then.
         let mut alarm = pin!(sleep_until(silence_end.min(next_renewal)));
         let (mut wants_cancel, mut cancelled_at) = (false, None);
+        let mut unrenewed_bytes = 0;
         loop {
             tokio::select! {
                 biased;
@@ -123,6 +126,7 @@ impl<'a> Attempt<'a> {
                 message = inbox.next() => {
                     now = Instant::now();
                     silence_end = now + MAX_SILENCE;
+                    unrenewed_bytes += message.as_ref().map_or(0, |message| message.length);
                     if self.take(message, now).await? {
                         return Ok(());
                     }
@@ -136,8 +140,8 @@ impl<'a> Attempt<'a> {
                     alarm.as_mut().reset(silence_end.min(next));
                 }
             }
-            if now >= next_renewal {
-                next_renewal = now + renew_every;
+            if now >= next_renewal || unrenewed_bytes >= RENEW_AFTER_BYTES {
+                (next_renewal, unrenewed_bytes) = (now + renew_every, 0);
                 self.job.client.reconnects.notice();
                 // A cancel may have been lost.
                 self.tell(if wants_cancel { Control::Cancel } else { Control::Renew }).await;

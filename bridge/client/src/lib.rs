@@ -121,7 +121,8 @@ impl Client {
     }
 
     /// How long an answer that has started may wait for a worker or a NATS server to go on with.
-    /// The default is 30 s. Time in a worker's queue does not count, and each token resets it.
+    /// The default is 30 s. The 3 s in which a lost worker is noticed count, and time in a worker's
+    /// queue does not. Each token resets it.
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }

@@ -21,6 +21,7 @@ pub struct Plan {
     pub(crate) call_ids: CallIds,
     pub(crate) constraint_field: Option<&'static str>,
     pub(crate) warnings: Vec<String>,
+    pub(crate) is_pinned: bool,
     /// By choice.
     pub(crate) earlier: BTreeMap<usize, Earlier>,
 }
@@ -47,6 +48,11 @@ impl Plan {
     /// The job's field that holds its constraint.
     pub fn constraint_field(&self) -> Option<&'static str> {
         self.constraint_field
+    }
+
+    /// Whether the job names a `fingerprint`.
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned
     }
 
     pub fn choice_count(&self) -> usize {

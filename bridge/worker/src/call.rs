@@ -16,6 +16,9 @@ use crate::reply::Reply;
 /// message may hold the cached count, and an engine logs every call that is cut off.
 const CLOSING_TIME: Duration = Duration::from_millis(200);
 
+/// Even where the server allows more, since other streams wait while a frame is built.
+const MAX_FRAME_BYTES: usize = 1 << 20;
+
 pub(crate) struct Call {
     pub engine: Arc<dyn Engine>,
     pub plan: Arc<Plan>,
@@ -26,7 +29,7 @@ pub(crate) struct Call {
 impl Call {
     /// Runs the choice to its end, or until `cancel` fires. Dropping the future aborts the call.
     pub async fn run(self, cancel: AbortRegistration) -> Result<Usage, JobError> {
-        let mut choice = self.plan.choice(self.index, self.reply.max_frame_bytes());
+        let mut choice = self.choice();
         if choice.is_finished() {
             // It ended in an earlier attempt.
             return Ok(choice.usage());
@@ -61,21 +64,29 @@ impl Call {
 
     /// Ends a choice whose job was cancelled before it had a slot.
     pub async fn skip(self) -> Result<Usage, JobError> {
-        let mut choice = self.plan.choice(self.index, self.reply.max_frame_bytes());
+        let mut choice = self.choice();
         choice.cancel();
         self.send_events(&mut choice).await?;
         Ok(choice.usage())
     }
 
+    fn choice(&self) -> Choice<'_> {
+        self.plan.choice(self.index, self.reply.max_frame_bytes().min(MAX_FRAME_BYTES))
+    }
+
     async fn send_events(&self, choice: &mut Choice<'_>) -> Result<(), JobError> {
-        while let Some(event) = choice.next_event()? {
+        loop {
+            // A job's large frames are built one at a time, with other streams' tokens in between.
+            let turn = match choice.has_backlog() {
+                true => Some(Box::pin(self.reply.bulk.lock()).await),
+                false => None,
+            };
+            let Some(event) = choice.next_event()? else { return Ok(()) };
             self.reply.send(event).await?;
-            if choice.has_backlog() {
-                // A long run of full frames must let other streams in between.
+            if turn.is_some() {
                 tokio::task::yield_now().await;
             }
         }
-        Ok(())
     }
 
     fn job_error(&self, error: &EngineError, choice: &Choice) -> JobError {

@@ -79,7 +79,7 @@ pub(crate) fn deliver(shared: &Shared, message: Message) {
     match (route, control, Caller::of(&message, &shared.nats, &shared.config.subjects)) {
         (Some(Route::Moved(slot)), _, asker) => moving::forward(shared, slot, message, asker),
         (Some(Route::Here(reply)), Control::Cancel, _) => reply.presence.cancel(),
-        (Some(Route::Here(reply)), Control::Renew, _) => reply.presence.renew(),
+        (Some(Route::Here(reply)), Control::Renew, _) => reply.presence.note_renewal(),
         (Some(Route::Here(reply)), Control::Replay { from }, Some(asker)) => {
             shared.errand(async move { reply.replay(from, asker).await });
         }

@@ -105,7 +105,10 @@ async fn run(
     let (id, plan) = Box::pin(prepare(shared, &job, watch)).await?;
     let slot = match slot {
         Some(slot) => Some(slot),
-        None => match watch.unless_cancelled(Box::pin(queue::turn(shared, &job, &reply))).await? {
+        None => match watch
+            .unless_cancelled(Box::pin(queue::turn(shared, &job, &reply, plan.is_pinned())))
+            .await?
+        {
             Some(Turn::Moved(slot)) => return Ok(Ending::Moved(slot)),
             Some(Turn::Here(slot)) => Some(slot),
             None => None,

@@ -1,8 +1,9 @@
 //! How the workers of a model lend each other slots.
 //!
-//! A worker with a waiting job asks the `spare` queue group. A member with a free slot reserves it
-//! and grants it: the grant's reply subject takes the job, or an empty message to free the slot. A
-//! full member declines, and leaves the group until it has had a slot to give.
+//! A worker tells the `spare` queue group how many jobs wait there. A member reserves free slots
+//! for them, and grants each with its fingerprint. A grant's reply subject takes a job, or an empty
+//! message to free the slot. A full member declines, and leaves the group until it has had a slot
+//! to give.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -12,11 +13,12 @@ use async_nats::{Message, Subject};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use inferry_schemas::Subjects;
-use tokio::sync::oneshot;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::admission::Slot;
 use crate::caller::in_time;
+use crate::line::Line;
 use crate::{QUEUE_GROUP, Shared, lock};
 
 /// An ask finds nobody while all are full, and is lost on a member that is paused.
@@ -32,9 +34,9 @@ pub(crate) struct Peers {
     workers: String,
     /// This worker's.
     pub inbox: String,
-    /// Waiting jobs ask in turn, oldest first. It holds when health was last asked about.
-    line: tokio::sync::Mutex<Instant>,
-    asker: Mutex<Option<oneshot::Sender<Option<Subject>>>>,
+    pub line: Line,
+    /// An ask was granted or declined, so the next can go.
+    answered: Notify,
     heard_healthy: Mutex<Option<Instant>>,
     reserved: Mutex<HashMap<String, (Instant, Slot)>>,
 }
@@ -46,8 +48,8 @@ impl Peers {
             healthy: subjects.peer("healthy", model).into(),
             workers: subjects.peer("worker", ""),
             inbox: subjects.peer("worker", worker) + ".",
-            line: Instant::now().into(),
-            asker: Mutex::default(),
+            line: Line::default(),
+            answered: Notify::new(),
             heard_healthy: Mutex::default(),
             reserved: Mutex::default(),
         }
@@ -84,21 +86,18 @@ impl Peers {
     }
 }
 
-/// Waits until a peer has reserved a slot, and returns the subject that takes a job for it.
-pub(crate) async fn borrow_slot(shared: &Shared) -> Subject {
-    let peers = &shared.peers;
-    let mut asked_health = peers.line.lock().await;
+/// Asks for slots while any job waits. Never ends.
+pub(crate) async fn borrow_slots(shared: &Shared) {
+    let (peers, mut next_health_question) = (&shared.peers, Instant::now());
     loop {
-        let (asker, answer) = oneshot::channel();
-        *lock(&peers.asker) = Some(asker);
-        tell(shared, &peers.spare, Some("grant"));
-        if !shared.engine.is_available() && asked_health.elapsed() >= ASK_HEALTH_EVERY {
-            *asked_health = Instant::now();
+        let wanted = peers.line.length().await;
+        let answered = peers.answered.notified();
+        say(shared, &peers.spare, Some("grant"), wanted.to_string().into());
+        if !shared.engine.is_available() && Instant::now() >= next_health_question {
+            next_health_question = Instant::now() + ASK_HEALTH_EVERY;
             tell(shared, &peers.healthy, Some("healthy"));
         }
-        if let Ok(Ok(Some(slot))) = timeout(ASK_EVERY, answer).await {
-            return slot;
-        }
+        let _ = timeout(ASK_EVERY, answered).await;
     }
 }
 
@@ -113,7 +112,10 @@ pub(crate) async fn lend_slots(shared: &Shared) {
             let declined = loop {
                 let Some(ask) = asks.next().await else { return std::future::pending().await };
                 let Some(asker) = peers.sender(&ask) else { continue };
-                if !shared.admission.try_slot().is_some_and(|slot| grant(shared, &asker, slot)) {
+                let wanted = str::from_utf8(&ask.payload).ok().and_then(|it| it.parse().ok());
+                let slots = std::iter::from_fn(|| shared.admission.try_slot());
+                let grants = slots.take(wanted.unwrap_or(1)).map(|it| grant(shared, &asker, it));
+                if grants.take_while(|&is_lent| is_lent).count() == 0 {
                     break asker;
                 }
             };
@@ -133,7 +135,8 @@ pub(crate) async fn lend_slots(shared: &Shared) {
 fn grant(shared: &Shared, asker: &Subject, slot: Slot) -> bool {
     let can_lend = shared.engine.is_available() && !asker.starts_with(&shared.peers.inbox);
     if can_lend {
-        tell(shared, asker, Some(&shared.peers.reserve(slot)));
+        let fingerprint = shared.model.fingerprint().to_owned();
+        say(shared, asker, Some(&shared.peers.reserve(slot)), fingerprint.into());
     }
     can_lend
 }
@@ -143,13 +146,10 @@ pub(crate) fn on_grant(shared: &Shared, message: &Message) {
     if message.status.is_some() {
         return;
     }
-    let slot = shared.peers.sender(message);
-    let unwanted = match lock(&shared.peers.asker).take() {
-        Some(asker) => asker.send(slot).err().flatten(),
-        None => slot,
-    };
-    if let Some(slot) = unwanted {
-        tell(shared, &slot, None);
+    let is_alike = message.payload == shared.model.fingerprint();
+    match shared.peers.sender(message).map(|slot| shared.peers.line.give(slot, is_alike)) {
+        Some(Err(unwanted)) => tell(shared, &unwanted, None),
+        _ => shared.peers.answered.notify_waiters(),
     }
 }
 

@@ -27,6 +27,8 @@ struct State {
     lease: Option<Duration>,
     /// `None` until the caller has been told where to renew.
     renewed: Option<Instant>,
+    /// A `renew` has come since this was last asked.
+    has_renewed: bool,
 }
 
 impl Presence {
@@ -45,6 +47,16 @@ impl Presence {
 
     pub fn renew(&self) {
         self.state().renewed = Some(Instant::now());
+    }
+
+    /// The caller's own `renew`, which also shows that it is reading.
+    pub fn note_renewal(&self) {
+        self.renew();
+        self.state().has_renewed = true;
+    }
+
+    pub fn take_renewal(&self) -> bool {
+        std::mem::take(&mut self.state().has_renewed)
     }
 
     /// The caller has asked for the frames at a new address.

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::admission::Slot;
 use crate::job::Arrival;
 use crate::reply::Reply;
-use crate::{Shared, moving, peers};
+use crate::{Shared, moving};
 
 /// How long a job waits while no worker is known to have a healthy engine.
 const NO_ENGINE_PATIENCE: Duration = Duration::from_millis(700);
@@ -23,12 +23,17 @@ pub(crate) enum Turn {
     Moved(Subject),
 }
 
-pub(crate) async fn turn(shared: &Shared, job: &Arrival, reply: &Reply) -> Result<Turn, JobError> {
+pub(crate) async fn turn(
+    shared: &Shared,
+    job: &Arrival,
+    reply: &Reply,
+    is_pinned: bool,
+) -> Result<Turn, JobError> {
     loop {
         let lent = tokio::select! {
             biased;
             slot = own_slot(shared) => return slot.map(Turn::Here),
-            lent = peers::borrow_slot(shared) => lent,
+            lent = shared.peers.line.wait(is_pinned) => lent,
         };
         if moving::send(shared, &lent, job, reply.address().await).await.is_ok() {
             return Ok(Turn::Moved(lent));
@@ -45,7 +50,8 @@ pub(crate) async fn overflow(
 ) -> Result<Subject, JobError> {
     let full = || JobError::new(ErrorKind::Overloaded, "the worker's queue is full: retry");
     let _held = shared.admission.hold_overflow(job.message.length).ok_or_else(full)?;
-    let lent = timeout(OVERFLOW_PATIENCE, peers::borrow_slot(shared)).await.map_err(|_| full())?;
+    let lent =
+        timeout(OVERFLOW_PATIENCE, shared.peers.line.wait(false)).await.map_err(|_| full())?;
     moving::send(shared, &lent, job, reply.address().await).await.map_err(|_| full())?;
     Ok(lent)
 }

@@ -36,6 +36,8 @@ pub(crate) struct Reply {
     progress: Mutex<Progress>,
     replays: Semaphore,
     pub presence: Presence,
+    /// Held by the one choice that is building a large frame.
+    pub bulk: Mutex<()>,
 }
 
 struct Progress {
@@ -52,6 +54,7 @@ impl Reply {
             progress: Mutex::new(Progress { outlet, last_event: None, last_progress: None }),
             replays: Semaphore::new(MAX_REPLAYS),
             presence: Presence::default(),
+            bulk: Mutex::default(),
         }
     }
 
@@ -104,7 +107,7 @@ impl Reply {
         let now = Instant::now();
         progress.last_event = Some(now);
         match &mut progress.outlet {
-            Outlet::Stream(stream) => stream.send(event, now).await,
+            Outlet::Stream(stream) => stream.send(event, now, &self.presence).await,
             Outlet::Whole(whole) => whole.send(event).await,
         }
     }
@@ -136,7 +139,7 @@ impl Reply {
         match stream.redirect(from, &asker.address) {
             Ok(()) => {
                 self.presence.come_back();
-                stream.replay(from).await
+                stream.replay(from, &self.presence).await
             }
             Err(error) => asker.refuse(from, &error).await,
         }

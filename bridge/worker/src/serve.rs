@@ -100,6 +100,7 @@ impl Worker {
         tokio::select! {
             () = end => {}
             () = self.inboxes.listen(shared) => {}
+            () = peers::borrow_slots(shared) => {}
             () = expire => {}
         }
     }

@@ -9,6 +9,8 @@ use tokio::time::Instant;
 
 use crate::caller::Caller;
 use crate::history::History;
+use crate::pace::Pace;
+use crate::presence::Presence;
 use crate::reply::{max_frame_bytes, too_large};
 
 /// How often a frame has a reply subject, which shows a caller that has vanished.
@@ -18,6 +20,7 @@ pub(crate) struct Stream {
     pub caller: Caller,
     control: Subject,
     history: History,
+    pace: Pace,
     next_probe: Instant,
     ended: bool,
     /// The last frame, which is not in `history` since it has headers.
@@ -26,14 +29,28 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub fn new(caller: Caller, control: Subject, history: History) -> Self {
-        Self { caller, control, history, next_probe: Instant::now(), ended: false, error: None }
+        Self {
+            caller,
+            control,
+            history,
+            pace: Pace::default(),
+            next_probe: Instant::now(),
+            ended: false,
+            error: None,
+        }
     }
 
-    pub async fn send(&mut self, event: Event, now: Instant) -> Result<(), JobError> {
+    pub async fn send(
+        &mut self,
+        event: Event,
+        now: Instant,
+        presence: &Presence,
+    ) -> Result<(), JobError> {
         let body = self.caller.encode(self.history.next_seq(), event)?;
         if body.len() > max_frame_bytes(&self.caller.nats) {
             return Err(too_large(&self.caller.nats, "one token's frame", "raise it"));
         }
+        keep(&mut self.pace, body.len(), presence).await;
         let probes = now >= self.next_probe;
         if probes {
             self.next_probe = now + PROBE_EVERY;
@@ -73,8 +90,9 @@ impl Stream {
         }
     }
 
-    pub async fn replay(&self, from: u64) -> Result<(), JobError> {
+    pub async fn replay(&mut self, from: u64, presence: &Presence) -> Result<(), JobError> {
         for frame in self.history.since(from) {
+            keep(&mut self.pace, frame.len(), presence).await;
             self.caller.publish(Bytes::copy_from_slice(frame), None).await?;
         }
         match self.ended {
@@ -91,6 +109,12 @@ impl Stream {
             Some(error) => self.caller.refuse(seq, error).await,
             None => self.caller.end_stream().await,
         }
+    }
+}
+
+async fn keep(pace: &mut Pace, bytes: usize, presence: &Presence) {
+    if let Some(turn) = pace.delay(bytes, || presence.take_renewal()) {
+        Box::pin(tokio::time::sleep_until(turn)).await;
     }
 }
 
@@ -114,8 +138,10 @@ mod tests {
         let history = History::new(Arc::new(Budget::new(1 << 20, 1 << 20)));
         let mut stream = Stream::new(caller, "control".into(), history);
 
-        let mut send =
-            || stream.send(Event::Delta(Delta::default()), Instant::now()).now_or_never();
+        let presence = Presence::default();
+        let mut send = || {
+            stream.send(Event::Delta(Delta::default()), Instant::now(), &presence).now_or_never()
+        };
         assert_eq!([send(), send()], [Some(Ok(())), None]);
         assert_eq!(stream.history.next_seq(), 1);
     }

@@ -142,9 +142,9 @@ impl<'a> Choice<'a> {
         self.end.is_some()
     }
 
-    /// Whether more events are waiting to be built.
+    /// Whether the next event may be a large one.
     pub fn has_backlog(&self) -> bool {
-        self.echo.is_some() || !self.unread.is_empty() || !self.hidden_states.is_empty()
+        self.echo.is_some() || self.unread.len() > 64 || !self.hidden_states.is_empty()
     }
 
     /// Whether it ended on a sampled token at which the engine, which sees no text, ends as well.

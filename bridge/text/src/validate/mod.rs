@@ -62,6 +62,7 @@ impl Model {
             },
             constraint_field,
             warnings: warnings.into_list(),
+            is_pinned: job.fingerprint.is_some(),
             earlier: Default::default(),
         };
         plan.earlier = resume::earlier(&plan, job.resume.as_deref().unwrap_or_default())?;

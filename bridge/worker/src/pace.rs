@@ -1,0 +1,53 @@
+//! Keeps one stream from filling the server's buffer for a caller that has stopped reading.
+//!
+//! From 32 MiB in that buffer, the server stalls this worker's connection, and so all its streams.
+//! It cuts such a caller off after 10 s, and the burst and 10 s of the rate stay below that size.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const BYTES_PER_SECOND: f64 = 1.5 * (1 << 20) as f64;
+/// 15 MiB may go at once.
+const BURST: Duration = Duration::from_secs(10);
+/// Bytes are settled in lots, so that a token costs one addition.
+const LOT_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub(crate) struct Pace {
+    unsettled: usize,
+    /// When all that was sent would have gone, at the rate.
+    paid_until: Option<Instant>,
+}
+
+impl Pace {
+    /// When these bytes may go, if not now. A caller that `has_renewed` is reading, and owes nothing.
+    pub fn delay(&mut self, bytes: usize, has_renewed: impl FnOnce() -> bool) -> Option<Instant> {
+        self.unsettled += bytes;
+        if self.unsettled < LOT_BYTES {
+            return None;
+        }
+        let (now, is_reading) = (Instant::now(), has_renewed());
+        let from = self.paid_until.filter(|&until| until > now && !is_reading).unwrap_or(now);
+        let cost = std::mem::take(&mut self.unsettled) as f64 / BYTES_PER_SECOND;
+        let until = *self.paid_until.insert(from + Duration::from_secs_f64(cost));
+        (until > now + BURST).then(|| until - BURST)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The MiB that a stream may send within 10 s, of 64.
+    fn sent_in_time(renews: bool) -> usize {
+        let (mut pace, end) = (Pace::default(), Instant::now() + Duration::from_secs(10));
+        (0..64).take_while(|_| pace.delay(1 << 20, || renews).is_none_or(|at| at <= end)).count()
+    }
+
+    #[test]
+    fn a_silent_caller_gets_less_than_stalls_a_server_and_a_reading_one_gets_all() {
+        assert!((28..32).contains(&sent_in_time(false)));
+        assert_eq!(sent_in_time(true), 64);
+    }
+}
