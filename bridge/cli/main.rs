@@ -1,6 +1,8 @@
 //! Flags and wiring, nothing else.
 
 mod ask;
+mod batch;
+mod batch_report;
 mod bus;
 #[cfg(feature = "demo")]
 mod demo;
@@ -40,6 +42,9 @@ enum Command {
     Gateway(gateway::Args),
     /// Send one job and stream its answer
     Ask(ask::Args),
+    /// Run a file of jobs durably, through JetStream
+    #[command(subcommand)]
+    Batch(batch::Command),
     /// Run NATS, a worker and a small model on this machine, and ask it a question
     #[cfg(feature = "demo")]
     Demo(demo::Args),
@@ -74,6 +79,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Worker(args) => worker::run(args).await,
             Command::Gateway(args) => gateway::run(args).await,
             Command::Ask(args) => ask::run(args).await,
+            Command::Batch(command) => batch::run(command).await,
             #[cfg(feature = "demo")]
             Command::Demo(args) => demo::run(args).await,
             Command::Completions { shell } => completions(shell),
@@ -98,7 +104,8 @@ mod tests {
     #[test]
     fn every_flag_has_a_variable_of_its_name() {
         let cli = super::Cli::command();
-        let commands = std::iter::once(&cli).chain(cli.get_subcommands());
+        let nested = cli.get_subcommands().flat_map(clap::Command::get_subcommands);
+        let commands = std::iter::once(&cli).chain(cli.get_subcommands()).chain(nested);
         for flag in
             commands.flat_map(clap::Command::get_arguments).filter(|arg| !arg.is_positional())
         {

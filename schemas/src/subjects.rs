@@ -70,6 +70,11 @@ impl Subjects {
     pub fn models(&self) -> String {
         format!("{}.v1.models", self.prefix)
     }
+
+    /// Where a batch's rows for this model are stored. It lies outside `<prefix>.v1`.
+    pub fn batch_row(&self, batch: &str, model: &str) -> String {
+        format!("{}.batch.v1.{batch}.row.{}", self.prefix, escape(model))
+    }
 }
 
 fn escape(model: &str) -> String {

@@ -1,0 +1,93 @@
+//! Every subject, stream and consumer name of the format.
+
+use std::str::FromStr;
+
+use sha2::{Digest, Sha256};
+
+use crate::{Batch, Store, VERSION, hex};
+
+const MAX_ID_BYTES: usize = 64;
+
+/// A batch's name, which is one token of its subjects.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BatchId(String);
+
+impl FromStr for BatchId {
+    type Err = String;
+
+    fn from_str(id: &str) -> Result<Self, String> {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        if (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(is_allowed) {
+            Ok(Self(id.to_owned()))
+        } else {
+            Err(format!("a batch's id has 1 to {MAX_ID_BYTES} letters, digits, `-` and `_`"))
+        }
+    }
+}
+
+impl BatchId {
+    /// The same input under the same `name` is the same batch, from any machine.
+    pub fn of(input_digest: &str, name: &[u8]) -> Self {
+        Self(format!("{input_digest:.12}-{:.8}", hex(&Sha256::digest(name))))
+    }
+
+    pub fn is_of(&self, input_digest: &str) -> bool {
+        self.0.starts_with(&format!("{input_digest:.12}-"))
+    }
+}
+
+impl std::fmt::Display for BatchId {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.pad(&self.0)
+    }
+}
+
+impl Store {
+    /// Outside `<prefix>.v1.>`, which other accounts may reach.
+    pub(crate) fn subject(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}.batch.v{VERSION}.{rest}", self.subjects.prefix())
+    }
+
+    /// `~` is in no prefix and no id, so two fleets never share a name.
+    pub(crate) fn stream_name(&self, id: &BatchId) -> String {
+        format!("inferry~{}~{id}", self.subjects.prefix().replace('.', "~"))
+    }
+
+    /// The batch whose stream has this subject.
+    pub(crate) fn id_in(&self, stream_subject: &str) -> Option<BatchId> {
+        stream_subject.strip_prefix(&self.subject(""))?.strip_suffix(".>")?.parse().ok()
+    }
+}
+
+impl Batch {
+    fn subject(&self, kind: &str, rest: impl std::fmt::Display) -> String {
+        self.store.subject(format_args!("{}.{kind}.{rest}", self.id))
+    }
+
+    pub(crate) fn row_subject(&self, model: &str) -> String {
+        self.store.subjects.batch_row(&self.id.0, model)
+    }
+
+    pub(crate) fn result_subject(&self, row: u64) -> String {
+        self.subject("result", row)
+    }
+
+    pub(crate) fn part_subject(&self, hash: &str, index: usize) -> String {
+        self.subject("part", format_args!("{hash}.{index}"))
+    }
+
+    pub(crate) fn tries_subject(&self, row: u64, round: u32) -> String {
+        self.subject("tries", format_args!("{row}.{round}"))
+    }
+
+    /// What follows the batch's id in `subject`: the message's kind, and the rest.
+    pub(crate) fn kind_of<'a>(&self, subject: &'a str) -> Option<(&'a str, &'a str)> {
+        let tokens_before = self.store.subjects.prefix().split('.').count() + 3;
+        subject.splitn(tokens_before + 1, '.').nth(tokens_before)?.split_once('.')
+    }
+}
+
+/// A consumer's name can't hold a model's dots and slashes.
+pub(crate) fn consumer_name(model: &str) -> String {
+    format!("model-{:.16}", hex(&Sha256::digest(model)))
+}
