@@ -1,6 +1,7 @@
 //! Runs the same loads through inferry and through SMG, in turns, on the same kind of paced engine.
 
 mod affinity;
+mod batch;
 mod cache;
 mod caller;
 mod costs;
@@ -64,6 +65,8 @@ enum Part {
     Open,
     /// Cached tokens and balance on four engines
     Affinity,
+    /// Batches of 100,000 and 1,000,000 rows, and live jobs beside a batch. One round
+    Batch,
 }
 
 struct Bench {
@@ -109,6 +112,7 @@ async fn run(bench: &Bench, part: Part) -> anyhow::Result<Vec<Comparison>> {
         Part::Tenfold => scale::tenfold(bench).await?,
         Part::Open => scale::open_streams(bench).await?,
         Part::Affinity => affinity::run(bench).await?,
+        Part::Batch => batch::run(bench).await?,
     }
     Ok(Vec::new())
 }

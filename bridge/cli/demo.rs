@@ -72,7 +72,7 @@ fn listen(port: Option<u16>) -> anyhow::Result<TcpListener> {
 }
 
 async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
-    let server = NatsServer::start(port, &[]).await?;
+    let server = NatsServer::with_jetstream(port).await?;
     note(&format!("NATS is at {}", server.url()));
 
     let files = inferry_files::from_source(DEMO_MODEL, &FILE_NAMES).await?;

@@ -58,6 +58,10 @@ pub struct Args {
     /// How long a job waits to hear which worker has its prompt cached; 0 keeps jobs from moving for that
     #[arg(long, env = "INFERRY_AFFINITY_WAIT_MS", value_name = "MS", default_value_t = 25)]
     affinity_wait_ms: u16,
+    /// The most of --max-concurrency that batch rows may take; 0 takes none
+    #[arg(long, env = "INFERRY_BATCH_SHARE", value_name = "PERCENT", default_value_t = 100)]
+    #[arg(value_parser = value_parser!(u8).range(..=100))]
+    batch_share: u8,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -123,6 +127,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         replay_job_bytes: usize::from(args.replay_job_mib) << 20,
         replay_bytes: usize::from(args.replay_mib) << 20,
         affinity_wait: Duration::from_millis(args.affinity_wait_ms.into()),
+        batch_share: args.batch_share,
     };
     Ok(Worker::subscribe(client.nats().clone(), engine, model, config).await?)
 }

@@ -35,6 +35,11 @@ async fn the_demo_answers_as_vllm_does_and_leaves_nothing_running() {
     let refusal = ask(json!({"regex": "a"})).await;
     assert_eq!((&refusal["code"], &refusal["kind"]), (&json!(400), &json!("unsupported")));
 
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/batch.jsonl");
+    let mut batch = Process::spawn(INFERRY, &["batch", "run", example, "-o", "-", "--nats", &url]);
+    assert!(batch.exit().await.success(), "{}", batch.stderr());
+    assert!(batch.stdout().lines().count() == 3 && batch.stdout().contains("is Paris."));
+
     demo.signal("INT");
     assert!(demo.exit().await.success());
     let gone = async { while async_nats::connect(&url).await.is_ok() {} };

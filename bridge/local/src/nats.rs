@@ -2,6 +2,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Stdio;
 
+use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
@@ -16,12 +17,15 @@ pub enum NatsError {
     NotRun { program: OsString, source: std::io::Error },
     #[error("nats-server stopped at start: {0}")]
     Stopped(String),
+    #[error("can't make a temporary folder for JetStream")]
+    NoStore(#[source] std::io::Error),
 }
 
 /// A `nats-server` process on the loopback address. Dropping it kills the process.
 pub struct NatsServer {
     port: u16,
     process: Child,
+    store: Option<TempDir>,
 }
 
 impl NatsServer {
@@ -57,7 +61,7 @@ impl NatsServer {
                     tokio::spawn(
                         async move { tokio::io::copy(&mut log, &mut tokio::io::sink()).await },
                     );
-                    return Ok(Self { port, process });
+                    return Ok(Self { port, process, store: None });
                 }
                 if !line.is_empty() {
                     last_line = line;
@@ -65,6 +69,15 @@ impl NatsServer {
             }
         }
         Err(NatsError::Stopped(last_line))
+    }
+
+    /// With JetStream, whose store is a temporary folder that goes with the server.
+    pub async fn with_jetstream(port: Option<u16>) -> Result<Self, NatsError> {
+        let store = TempDir::with_prefix("inferry-").map_err(NatsError::NoStore)?;
+        let folder = store.path().to_string_lossy();
+        let mut server = Self::start(port, &["--jetstream", "--store_dir", &folder]).await?;
+        server.store = Some(store);
+        Ok(server)
     }
 
     pub fn port(&self) -> u16 {

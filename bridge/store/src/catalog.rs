@@ -166,7 +166,12 @@ impl Store {
 
 fn manifest_of(config: &Value) -> Manifest {
     let description = config["description"].as_str().unwrap_or_default();
-    serde_json::from_str(description).unwrap_or_default()
+    let fields: Value = serde_json::from_str(description).unwrap_or_default();
+    // Of another version, only this field is known.
+    match fields["version"].as_u64().and_then(|version| version.try_into().ok()) {
+        Some(version) if version != VERSION => Manifest { version, ..Manifest::default() },
+        _ => serde_json::from_value(fields).unwrap_or_default(),
+    }
 }
 
 impl Info {

@@ -16,10 +16,15 @@ const MAX_OVERFLOW_BYTES: usize = 64 << 20;
 const SMALL_JOB_BYTES: usize = 16 << 10;
 
 /// The right to run one engine call.
-pub(crate) type Slot = OwnedSemaphorePermit;
+pub(crate) struct Slot {
+    _slot: OwnedSemaphorePermit,
+    /// For a batch row, its part of the batches' share.
+    _share: Option<OwnedSemaphorePermit>,
+}
 
 pub(crate) struct Admission {
     slots: Arc<Semaphore>,
+    batch_share: Arc<Semaphore>,
     /// Has a clone for each live job that waits for a slot.
     waiters: Arc<()>,
     jobs: Semaphore,
@@ -49,6 +54,7 @@ impl Admission {
             std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
         Self {
             slots: Arc::new(Semaphore::new(slots)),
+            batch_share: Arc::new(Semaphore::new(config.batch_slots())),
             waiters: Arc::default(),
             overflow_bytes: Semaphore::new(MAX_OVERFLOW_BYTES),
             jobs: Semaphore::new(slots + config.max_queue as usize),
@@ -73,16 +79,17 @@ impl Admission {
     /// Waits for a free slot, first come first served.
     pub async fn slot(&self) -> Result<Slot, JobError> {
         let _waiting = Arc::clone(&self.waiters);
-        Arc::clone(&self.slots).acquire_owned().await.map_err(closed)
+        let slot = Arc::clone(&self.slots).acquire_owned().await.map_err(closed)?;
+        Ok(Slot { _slot: slot, _share: None })
     }
 
-    /// Waits for a slot that no live job wants, here or at a peer that has asked.
-    #[expect(dead_code)]
+    /// Waits for a slot in the batches' share that no live job wants, here or at a peer.
     pub async fn spare_slot(&self) -> Result<Slot, JobError> {
+        let share = Arc::clone(&self.batch_share).acquire_owned().await.map_err(closed)?;
         loop {
             let slot = Arc::clone(&self.slots).acquire_owned().await.map_err(closed)?;
             if Arc::strong_count(&self.waiters) == 1 {
-                return Ok(slot);
+                return Ok(Slot { _slot: slot, _share: Some(share) });
             }
             drop(slot);
             tokio::task::yield_now().await;
@@ -90,7 +97,11 @@ impl Admission {
     }
 
     pub fn try_slot(&self) -> Option<Slot> {
-        Arc::clone(&self.slots).try_acquire_owned().ok()
+        Some(Slot { _slot: Arc::clone(&self.slots).try_acquire_owned().ok()?, _share: None })
+    }
+
+    pub fn spare_slots(&self) -> usize {
+        self.free_slots().min(self.batch_share.available_permits())
     }
 
     pub fn free_slots(&self) -> usize {

@@ -72,7 +72,7 @@ impl Choices<'_> {
             if !self.has_unstarted() {
                 next_slot.set(Fuse::terminated());
             } else if next_slot.is_terminated() {
-                next_slot.set(self.shared.admission.slot().fuse());
+                next_slot.set(further_slot(self.shared, self.watch.reply().is_row()).fuse());
             }
             let usable_slot = async {
                 tokio::select! {
@@ -112,6 +112,10 @@ impl Choices<'_> {
             index,
         }
     }
+}
+
+async fn further_slot(shared: &Shared, is_row: bool) -> Result<Slot, JobError> {
+    if is_row { shared.admission.spare_slot().await } else { shared.admission.slot().await }
 }
 
 /// Waits for a choice to end, adds its counts to `total`, and returns its slot.

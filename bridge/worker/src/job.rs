@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{Message, Subject};
+use bytes::Bytes;
 use inferry_schemas::{Event, Job, JobError, JobKind, Start, Usage};
 use inferry_text::{Plan, invalid, whole_in};
 use tokio::time::Instant;
@@ -66,14 +67,15 @@ pub(crate) fn accept(shared: &Arc<Shared>, job: Arrival, slot: Option<Slot>) {
     let mut watch = Watch::new(shared, Arc::clone(&reply), job.arrived);
     let span = tracing::info_span!("job", kind = kind.as_str(), id = tracing::field::Empty);
     let task = |shared: Arc<Shared>| async move {
-        let route = match run(&shared, job, slot, &mut watch).await {
+        let mut route = Route::Here(Arc::clone(&reply));
+        match run(&shared, job, slot, &mut watch).await {
             Ok(Ending::Moved(slot)) => {
                 tracing::debug!("moved to another worker");
-                Route::Moved(slot)
+                route = Route::Moved(slot);
             }
-            Ok(Ending::Done(usage)) => close(&shared, kind, &watch, Ok(usage)).await,
-            Err(error) => close(&shared, kind, &watch, Err(error)).await,
-        };
+            Ok(Ending::Done(usage)) => drop(close(&shared, kind, &watch, Ok(usage)).await),
+            Err(error) => drop(close(&shared, kind, &watch, Err(error)).await),
+        }
         shared.controls.close(secret, reply.presence.is_announced().then_some(route));
     };
     shared.jobs.spawn(task(Arc::clone(shared)).instrument(span));
@@ -102,7 +104,8 @@ async fn run(
             }
         }
     };
-    let (id, plan) = Box::pin(prepare(shared, &job, watch)).await?;
+    let (id, plan) =
+        Box::pin(prepare(shared, job.kind, job.message.payload.clone(), watch)).await?;
     let slot = match slot {
         Some(slot) => Some(slot),
         None => match watch
@@ -116,33 +119,39 @@ async fn run(
     };
     ticket.leave_queue();
 
+    let control = shared.config.subjects.control(&shared.id, &job.secret);
+    drop(job);
+    reply.send(start(shared, id, &plan, control)).await?;
+    watch.note_start();
+    choices::run(shared, plan, slot, watch).await.map(Ending::Done)
+}
+
+pub(crate) fn start(shared: &Shared, id: String, plan: &Plan, control: String) -> Event {
     let mut start = Start::default();
     start.id = id;
     start.model = shared.model.name().to_owned();
     start.fingerprint = shared.model.fingerprint().to_owned();
     start.worker.clone_from(&shared.id);
-    start.control = shared.config.subjects.control(&shared.id, &job.secret);
+    start.control = control;
     start.warnings = plan.warnings().to_vec();
-    drop(job);
-    reply.send(Event::Start(start)).await?;
-    watch.note_start();
-    choices::run(shared, plan, slot, watch).await.map(Ending::Done)
+    Event::Start(start)
 }
 
 /// Parses, checks and tokenizes the job, and sets its time limits. Returns its id too.
-async fn prepare(
+pub(crate) async fn prepare(
     shared: &Shared,
-    arrival: &Arrival,
+    kind: JobKind,
+    body: Bytes,
     watch: &mut Watch,
 ) -> Result<(String, Plan), JobError> {
-    let (kind, body) = (arrival.kind, arrival.message.payload.clone());
     let lane = watch.through_cancel(shared.admission.lane(body.len())).await?;
     let mut job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
     let id = id(&job, kind)?;
     job.job_id = Some(id.clone());
     Span::current().record("id", id.as_str());
     watch.reply().presence.set_lease(duration("lease_ms", job.lease_ms)?);
-    let default = (!watch.reply().streams()).then_some(WHOLE_ANSWER_TIMEOUT);
+    let can_be_cancelled = watch.reply().streams() || watch.reply().is_row();
+    let default = (!can_be_cancelled).then_some(WHOLE_ANSWER_TIMEOUT);
     watch.set_timeout(duration("timeout_ms", job.timeout_ms)?.or(default));
 
     let model = Arc::clone(&shared.model);
@@ -150,17 +159,17 @@ async fn prepare(
 }
 
 /// Sends the last frame, and counts and logs the job.
-async fn close(
+pub(crate) async fn close(
     shared: &Shared,
     kind: JobKind,
     watch: &Watch,
     outcome: Result<Usage, JobError>,
-) -> Route {
+) -> Result<Usage, JobError> {
     let elapsed = watch.elapsed();
     let outcome = watch.reply().close(outcome).await;
     shared.discovery.record(kind, elapsed, outcome.as_ref().err());
     log(&outcome, elapsed);
-    Route::Here(Arc::clone(watch.reply()))
+    outcome
 }
 
 fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {

@@ -2,6 +2,7 @@
 
 mod admission;
 mod affinity;
+mod batch;
 mod call;
 mod caller;
 mod choices;
@@ -63,6 +64,16 @@ pub struct Config {
     pub replay_bytes: usize,
     /// How long a job waits for a peer to say what it has cached. Zero is no affinity among workers.
     pub affinity_wait: Duration,
+    /// The percentage of the slots that batch rows may take.
+    pub batch_share: u8,
+}
+
+impl Config {
+    /// Any share but 0 is one slot at least.
+    fn batch_slots(&self) -> usize {
+        let slots = self.max_concurrency as usize * usize::from(self.batch_share) / 100;
+        slots.max(self.batch_share.min(1).into())
+    }
 }
 
 impl Default for Config {
@@ -76,6 +87,7 @@ impl Default for Config {
             replay_job_bytes: 16 << 20,
             replay_bytes: 256 << 20,
             affinity_wait: Duration::from_millis(25),
+            batch_share: 100,
         }
     }
 }

@@ -5,6 +5,7 @@ use inferry_schemas::{Done, ErrorKind, Event, JobError, Usage};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
+use crate::batch::Folded;
 use crate::caller::Caller;
 use crate::presence::Presence;
 use crate::stream::Stream;
@@ -27,11 +28,13 @@ pub(crate) fn too_large(nats: &async_nats::Client, what: &str, advice: &str) -> 
 pub(crate) enum Outlet {
     Stream(Stream),
     Whole(Whole),
+    Row(Folded),
 }
 
 pub(crate) struct Reply {
     nats: async_nats::Client,
     streams: bool,
+    is_row: bool,
     /// Held while a frame is published, so that `seq` is the order on the wire.
     progress: Mutex<Progress>,
     replays: Semaphore,
@@ -51,6 +54,7 @@ impl Reply {
         Self {
             nats,
             streams: matches!(outlet, Outlet::Stream(_)),
+            is_row: matches!(outlet, Outlet::Row(_)),
             progress: Mutex::new(Progress { outlet, last_event: None, last_progress: None }),
             replays: Semaphore::new(MAX_REPLAYS),
             presence: Presence::default(),
@@ -62,8 +66,13 @@ impl Reply {
         self.streams
     }
 
+    /// Whether the job is a row of a batch.
+    pub fn is_row(&self) -> bool {
+        self.is_row
+    }
+
     pub fn max_frame_bytes(&self) -> usize {
-        max_frame_bytes(&self.nats)
+        if self.is_row { Folded::MAX_FRAME_BYTES } else { max_frame_bytes(&self.nats) }
     }
 
     pub fn is_connected(&self) -> bool {
@@ -75,6 +84,7 @@ impl Reply {
         match &self.progress.lock().await.outlet {
             Outlet::Stream(stream) => stream.caller.address.clone(),
             Outlet::Whole(whole) => whole.caller.address.clone(),
+            Outlet::Row(_) => Subject::from_static(""),
         }
     }
 
@@ -109,6 +119,7 @@ impl Reply {
         match &mut progress.outlet {
             Outlet::Stream(stream) => stream.send(event, now, &self.presence).await,
             Outlet::Whole(whole) => whole.send(event).await,
+            Outlet::Row(folded) => folded.send(event),
         }
     }
 
@@ -125,7 +136,7 @@ impl Reply {
         let ending = match (&mut self.progress.lock().await.outlet, outcome.as_ref().err()) {
             (Outlet::Stream(stream), error) => stream.end(error).await,
             (Outlet::Whole(whole), Some(error)) => whole.caller.publish_error(0, error).await,
-            (Outlet::Whole(_), None) => Ok(()),
+            (Outlet::Whole(_), None) | (Outlet::Row(_), _) => Ok(()),
         };
         outcome.and_then(|usage| ending.map(|()| usage))
     }

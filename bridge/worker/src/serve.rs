@@ -9,7 +9,7 @@ use inferry_text::Model;
 use tokio::time::{sleep, timeout};
 
 use crate::dispatch::Inboxes;
-use crate::{Config, Shared, affinity, peers};
+use crate::{Config, Shared, affinity, batch, peers};
 
 const EXPIRE_EVERY: Duration = Duration::from_millis(250);
 /// How long jobs may still come, from servers that have not yet heard that the worker has left.
@@ -39,6 +39,7 @@ impl Worker {
         let shared = &Arc::clone(&self.shared);
         let (model, fingerprint) = (shared.model.name(), shared.model.fingerprint());
         tracing::info!(model, fingerprint, worker = shared.id, "ready");
+        let taking_rows = batch::start(shared);
         self.listen_until(async {
             tokio::select! {
                 () = signal() => {}
@@ -48,6 +49,7 @@ impl Worker {
         })
         .await;
 
+        drop(taking_rows);
         tracing::info!(jobs = shared.jobs.len(), "draining");
         tokio::select! {
             _ = timeout(shared.config.drain_timeout, self.drain()) => {}

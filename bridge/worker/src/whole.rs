@@ -36,7 +36,7 @@ impl Whole {
 }
 
 /// Lets a hopeless result end early, and bounds the fold's memory.
-fn least_bytes(event: &Event, encoding: Encoding) -> usize {
+pub(crate) fn least_bytes(event: &Event, encoding: Encoding) -> usize {
     let (text, ids, logprobs) = match event {
         Event::Delta(delta) => (&delta.text, &delta.token_ids, &delta.logprobs),
         Event::Prompt(prompt) => (&prompt.text, &prompt.token_ids, &prompt.logprobs),

@@ -1,0 +1,172 @@
+//! One row, from its delivery to its stored result.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bytes::Bytes;
+use inferry_schemas::{ErrorKind, JobError};
+use inferry_store::line::{self, MAX_ROW_BYTES, Response};
+use inferry_store::{Delivery, Error, Outcome};
+use tokio::time::sleep;
+
+use super::Rows;
+use super::run::{self, Stop};
+use super::sources::Source;
+use crate::lock;
+
+/// How often a row is run again after a lost engine or a lost worker.
+const MAX_RERUNS: u32 = 4;
+const STORE_AGAIN_AFTER: Duration = Duration::from_millis(500);
+/// A failed row keeps its room for this long, so a broken engine does not race through a batch.
+const FAILURE_PAUSE: Duration = Duration::from_millis(250);
+
+pub(super) struct Held {
+    rows: Arc<Rows>,
+    source: Arc<Source>,
+    delivery: Delivery,
+}
+
+/// A row's call on a free slot, until it has the slot or needs none.
+pub(super) struct Claim(Arc<Rows>);
+
+enum Ending {
+    Stored,
+    HandBack(Duration),
+}
+
+impl Held {
+    /// The task that serves a row. `None` if the worker has this row already.
+    pub fn accept(
+        rows: &Arc<Rows>,
+        source: &Arc<Source>,
+        delivery: Delivery,
+    ) -> Option<impl Future<Output = ()> + use<>> {
+        lock(&rows.held).insert((delivery.batch.id().clone(), delivery.row)).then(|| {
+            rows.claims.fetch_add(1, Ordering::Relaxed);
+            let held = Self { rows: Arc::clone(rows), source: Arc::clone(source), delivery };
+            held.serve(Claim(Arc::clone(rows)), Arc::clone(&source.running))
+        })
+    }
+
+    async fn serve(self, claim: Claim, running: Arc<()>) {
+        let keep = async {
+            loop {
+                sleep(Delivery::KEEP_EVERY).await;
+                self.delivery.keep().await;
+            }
+        };
+        let ending = tokio::select! {
+            ending = self.work(claim, running) => ending,
+            never = keep => never,
+        };
+        match ending {
+            Ok(Ending::Stored) => self.delivery.finish().await,
+            Ok(Ending::HandBack(delay)) => self.delivery.hand_back(delay).await,
+            Err(error) => {
+                let (batch, row) = (self.delivery.batch.id(), self.delivery.row.number);
+                tracing::debug!(%batch, row, %error, "handed a row back");
+                self.delivery.hand_back(Delivery::KEEP_EVERY).await;
+            }
+        }
+    }
+
+    async fn work(&self, claim: Claim, running: Arc<()>) -> Result<Ending, Error> {
+        let Delivery { batch, row, .. } = &self.delivery;
+        // Even on a first delivery: a server that was killed forgets its last acknowledgements.
+        if batch.has_result(*row).await? {
+            return Ok(Ending::Stored);
+        }
+        let size = self.delivery.bytes();
+        if size > MAX_ROW_BYTES {
+            return self.fail(b"", &line::too_large()).await;
+        }
+        let _bytes = self.rows.held_bytes.acquire_many(size as u32).await;
+        let line = self.delivery.line().await?;
+
+        // A rerun is counted before it starts, since its worker may not live to count it.
+        let mut rerun = 0;
+        if !self.delivery.is_first() {
+            rerun = batch.tries(*row).await?.saturating_add(1);
+            if rerun > MAX_RERUNS {
+                let message = format!("the row was started {rerun} times, and never finished");
+                return self
+                    .fail(&line, &JobError::new(ErrorKind::WorkerUnavailable, message))
+                    .await;
+            }
+            self.write(|| batch.set_tries(*row, rerun)).await?;
+        }
+
+        let job = run::job(&self.rows, &self.delivery, line.clone(), claim);
+        let outcome = self.source.ended.run_until_cancelled(job).await;
+        drop(running);
+        match outcome.unwrap_or(Err(Stop::NotNow(Duration::ZERO))) {
+            Ok((body, usage)) => self.store(self.response(&line).success(&body, usage)).await,
+            Err(Stop::Failed(error)) if !error.retryable || rerun == MAX_RERUNS => {
+                self.fail(&line, &error).await
+            }
+            Err(Stop::Failed(_)) => {
+                sleep(FAILURE_PAUSE).await;
+                // Rows that failed together come back apart, in case one of them was the cause.
+                let spread = 1.0 + (row.number % 16) as f64 / 16.0;
+                Ok(Ending::HandBack(Duration::from_millis(500 << rerun).mul_f64(spread)))
+            }
+            Err(Stop::NotNow(delay)) => {
+                if rerun > 0 {
+                    let _ = batch.set_tries(*row, rerun - 1).await;
+                }
+                Ok(Ending::HandBack(delay))
+            }
+        }
+    }
+
+    fn response<'a>(&'a self, request: &'a [u8]) -> Response<'a> {
+        Response { batch: self.delivery.batch.id(), row: self.delivery.row, request }
+    }
+
+    async fn fail(&self, line: &[u8], error: &JobError) -> Result<Ending, Error> {
+        self.store(self.response(line).failure(error)).await
+    }
+
+    async fn store(&self, (outcome, line): (Outcome, Bytes)) -> Result<Ending, Error> {
+        let Delivery { batch, row, .. } = &self.delivery;
+        self.write(|| batch.put_result(*row, outcome, line.clone())).await?;
+        Ok(Ending::Stored)
+    }
+
+    /// Tries for as long as the batch and the worker last, since a result cost engine time.
+    async fn write<F>(&self, attempt: impl Fn() -> F) -> Result<(), Error>
+    where
+        F: Future<Output = Result<(), Error>>,
+    {
+        let (batch, row) = (&self.delivery.batch, self.delivery.row.number);
+        let mut has_warned = false;
+        loop {
+            let Err(error) = attempt().await else { return Ok(()) };
+            if self.source.ended.is_cancelled() || self.rows.shared.stopping.is_cancelled() {
+                return Err(error);
+            }
+            if let Error::Full(cause) = &error {
+                batch.announce_full(cause).await;
+            }
+            if !error.may_pass() && !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!(batch = %batch.id(), row, %error, "holding a row until it can be stored");
+            }
+            sleep(STORE_AGAIN_AFTER).await;
+        }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        lock(&self.rows.held).remove(&(self.delivery.batch.id().clone(), self.delivery.row));
+        self.rows.changed.notify_one();
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.claims.fetch_sub(1, Ordering::Relaxed);
+        self.0.changed.notify_one();
+    }
+}

@@ -1,0 +1,200 @@
+//! Which batches have rows for this worker's model, and whose turn it is.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_nats::connection::State::Connected;
+use futures_util::{FutureExt, StreamExt, stream};
+use inferry_store::{BatchId, Error, Info, Queue, Store};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Rows;
+use crate::lock;
+
+/// Submitters announce their changes, so this is for other programs, and for a late JetStream.
+const LIST_EVERY: Duration = Duration::from_secs(2);
+/// Listing costs the server more with each batch that it keeps.
+const LIST_PAUSE_PER_BATCH: Duration = Duration::from_millis(10);
+/// Without leave to use JetStream, each attempt is an error in the server's log.
+const LONGEST_LIST_PAUSE: Duration = Duration::from_secs(30);
+const LEAST_LIST_PAUSE: Duration = Duration::from_millis(50);
+const EMPTY_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+const CHECKS_AT_ONCE: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Sources {
+    all: Mutex<HashMap<BatchId, Arc<Source>>>,
+    /// Those with rows that wait, or that run somewhere and may come back.
+    awake: Mutex<HashMap<BatchId, Arc<Source>>>,
+}
+
+pub(super) struct Source {
+    pub queue: Queue,
+    /// Fires when the batch is cancelled or deleted.
+    pub ended: CancellationToken,
+    /// Has a clone for each of its rows that has a slot here, or is about to.
+    pub running: Arc<()>,
+    /// A batch may be deleted and made again.
+    created: Timestamp,
+    state: Mutex<State>,
+}
+
+struct State {
+    last_take: Instant,
+    was_empty: bool,
+    /// The stream's last sequence when the queue was found drained, and since when it has been so.
+    drained: Option<(u64, Instant)>,
+    checked: Instant,
+}
+
+impl Source {
+    pub fn note_taken(&self, rows: usize) {
+        let mut state = lock(&self.state);
+        (state.last_take, state.was_empty) = (Instant::now(), rows == 0);
+    }
+
+    /// A drained queue is checked ever less often, and not never, since a replica may have lagged.
+    fn needs_check(&self, info: &Info) -> bool {
+        let state = lock(&self.state);
+        match state.drained {
+            Some((seq, since)) if seq == info.last_seq => {
+                state.checked.elapsed() >= (state.checked - since).min(LONGEST_SLEEP)
+            }
+            _ => state.was_empty,
+        }
+    }
+}
+
+impl Sources {
+    pub fn any_awake(&self) -> bool {
+        !lock(&self.awake).is_empty()
+    }
+
+    /// The batch with the fewest rows here, and its part of the `room`. So batches share the slots
+    /// evenly, however long their rows take.
+    pub fn next(&self, room: usize) -> Option<(Arc<Source>, usize)> {
+        let awake = lock(&self.awake);
+        let ready: Vec<_> = (awake.values())
+            .filter_map(|source| {
+                let State { last_take, was_empty, .. } = *lock(&source.state);
+                let is_ready = !was_empty || last_take.elapsed() >= EMPTY_PAUSE;
+                is_ready.then(|| ((Arc::strong_count(&source.running), last_take), source))
+            })
+            .collect();
+        let (_, source) = ready.iter().min_by_key(|(order, _)| order).filter(|_| room > 0)?;
+        Some((Arc::clone(source), room.div_ceil(ready.len())))
+    }
+
+    fn end(&self, id: &BatchId) {
+        lock(&self.awake).remove(id);
+        if let Some(source) = lock(&self.all).remove(id) {
+            source.ended.cancel();
+        }
+    }
+
+    fn source(&self, info: &Info, model: &str) -> Arc<Source> {
+        let id = info.batch.id();
+        if lock(&self.all).get(id).is_some_and(|source| source.created != info.created) {
+            self.end(id);
+        }
+        let now = Instant::now();
+        let new = || Source {
+            queue: info.batch.queue(model),
+            ended: CancellationToken::new(),
+            running: Arc::default(),
+            created: info.created,
+            state: State { last_take: now, was_empty: true, drained: None, checked: now }.into(),
+        };
+        Arc::clone(lock(&self.all).entry(id.clone()).or_insert_with(|| Arc::new(new())))
+    }
+}
+
+/// Keeps the sources up to date. Never ends.
+pub(super) async fn watch(rows: Arc<Rows>, store: Store) {
+    let mut changes = stream::iter(store.changes().await).flatten().chain(stream::pending());
+    let (mut pause, mut complaints) = (LIST_EVERY, BTreeSet::new());
+    loop {
+        let listed = store.list().await;
+        pause = match &listed {
+            Ok(batches) => LIST_EVERY.max(LIST_PAUSE_PER_BATCH * batches.len() as u32),
+            Err(Error::Silent) if rows.shared.nats.connection_state() == Connected => {
+                LONGEST_LIST_PAUSE.min(pause * 2)
+            }
+            Err(_) => LIST_EVERY,
+        };
+        match listed {
+            Ok(batches) => {
+                let troubles = update(&rows, &store, batches).await;
+                for (batch, cause) in troubles.difference(&complaints) {
+                    tracing::warn!(%batch, cause, "can't take rows");
+                }
+                complaints = troubles;
+            }
+            Err(error) => tracing::debug!(%error, "can't list batches"),
+        }
+        sleep(LEAST_LIST_PAUSE).await;
+        let _ = timeout(pause, changes.next()).await;
+        while changes.next().now_or_never().is_some() {}
+    }
+}
+
+/// Returns what went wrong with which batch.
+async fn update(rows: &Rows, store: &Store, batches: Vec<Info>) -> BTreeSet<(BatchId, String)> {
+    let mut unlisted: BTreeSet<_> = lock(&rows.sources.all).keys().cloned().collect();
+    batches.iter().for_each(|info| _ = unlisted.remove(info.batch.id()));
+    for id in unlisted {
+        // A listing also leaves out a stream that is electing a leader.
+        if matches!(store.find(&id).await, Ok(None)) {
+            rows.sources.end(&id);
+        }
+    }
+    let checks = batches.into_iter().rev().map(|info| async move {
+        let error = check(rows, &info).await.err()?;
+        if let Error::Full(cause) = &error {
+            info.batch.announce_full(cause).await;
+        }
+        Some((info.batch.id().clone(), error.to_string()))
+    });
+    let checks: Vec<_> = checks.collect();
+    stream::iter(checks)
+        .buffer_unordered(CHECKS_AT_ONCE)
+        .filter_map(std::future::ready)
+        .collect()
+        .await
+}
+
+async fn check(rows: &Rows, info: &Info) -> Result<(), Error> {
+    let (sources, id) = (&rows.sources, info.batch.id());
+    if info.has_expired() {
+        sources.end(id);
+        info.delete().await?;
+        tracing::info!(batch = %id, "deleted a batch that had outlived its retention");
+        return Ok(());
+    } else if info.manifest.cancelled {
+        sources.end(id);
+        return Ok(());
+    } else if !info.allows_direct() {
+        return Err(Error::Unavailable("the batch's stream needs `allow_direct`".to_owned()));
+    }
+    let source = sources.source(info, rows.shared.model.name());
+    if !source.needs_check(info) {
+        return Ok(());
+    }
+    let has_work = source.queue.has_rows().await? && source.queue.join().await?;
+    let (mut state, now) = (lock(&source.state), Instant::now());
+    let since = state.drained.filter(|(seq, _)| *seq == info.last_seq).map_or(now, |(_, at)| at);
+    (state.drained, state.checked) = ((!has_work).then_some((info.last_seq, since)), now);
+    state.was_empty = !has_work;
+    drop(state);
+    if !has_work {
+        lock(&sources.awake).remove(id);
+    } else if lock(&sources.awake).insert(id.clone(), source).is_none() {
+        tracing::info!(batch = %id, "taking rows");
+        rows.changed.notify_one();
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! The stored format, through a stock JetStream client.
+
+use async_nats::jetstream::{self, stream};
+
+use crate::*;
+
+/// A stream's settings, and then each of its messages, as version 1 wrote them. Never change it.
+const VERSION_1: &str = include_str!("version-1/stream.jsonl");
+
+#[tokio::test]
+async fn a_batch_stored_by_version_1_is_read_and_finished() {
+    let (site, engine) = (Site::start().await, scripted());
+    let mut stored = parse(VERSION_1);
+    let config = stored.remove(0);
+    site.api(&format!("STREAM.CREATE.{}", config["name"].as_str().unwrap()), config.clone()).await;
+    let context = jetstream::new(site.bus.nats.clone());
+    for message in stored {
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        let mut headers = async_nats::HeaderMap::new();
+        for (name, value) in message["headers"].as_object().unwrap() {
+            headers.insert(name.clone(), text(value));
+        }
+        let (subject, payload) = (text(&message["subject"]), text(&message["payload"]));
+        context
+            .publish_with_headers(subject, headers, payload.into())
+            .await
+            .unwrap()
+            .await
+            .unwrap();
+    }
+
+    let id = config["name"].as_str().unwrap().rsplit('~').next().unwrap();
+    let partial = site.batch(&["results", id, "--partial"]).await.exits(SOME_FAILED);
+    assert_eq!(partial.stdout, include_str!("version-1/finished.jsonl"));
+
+    // The same file is still the same batch, and only rows 3 and 6 are left to run.
+    std::fs::write(site.path("in.jsonl"), include_str!("version-1/input.jsonl")).unwrap();
+    let _worker = site.worker(&engine.url(), &["--max-concurrency", "1"]).await;
+    assert_eq!(site.submit(&["in.jsonl"]).await, id);
+    assert_eq!([echo(engine.next_call().await), echo(engine.next_call().await)], ["six", "3"]);
+    let whole = site.batch(&["results", id, "--wait"]).await.exits(SOME_FAILED);
+    assert!(partial.stdout.lines().all(|line| whole.stdout.contains(line)));
+    assert_eq!(statuses(&parse(&whole.stdout)), json!([200, 400, 200, 200, 200, 200]));
+}
+
+#[tokio::test]
+async fn a_stock_client_enqueues_a_job_and_reads_its_result() {
+    let (site, engine) = (Site::start().await, scripted());
+    let _worker = site.worker(&engine.url(), &[]).await;
+    let context = jetstream::new(site.bus.nats.clone());
+    let (name, subjects) = ("MINE".into(), vec!["llm.batch.v1.mine.>".into()]);
+    let config = stream::Config { name, subjects, allow_direct: true, ..Default::default() };
+    let stream = context.create_stream(config).await.unwrap();
+
+    let mut results = Vec::new();
+    for line in
+        [row("a", json!({})).to_string(), "nonsense".into(), row("b", json!({})).to_string()]
+    {
+        let published = context.publish("llm.batch.v1.mine.row.story", line.clone().into());
+        let sequence = published.await.unwrap().await.unwrap().sequence;
+        if line != "nonsense" {
+            echo(engine.next_call().await);
+        }
+        site.until_status("mine", "queued", 0).await;
+        let subject = format!("llm.batch.v1.mine.result.{sequence}");
+        let result = stream.get_last_raw_message_by_subject(&subject).await.unwrap();
+        results.push(serde_json::from_slice(&result.payload).unwrap());
+    }
+    assert_eq!(
+        (texts(&results), statuses(&results)),
+        (json!(["a", null, "b"]), json!([200, 400, 200]))
+    );
+    assert_eq!(parse(&site.batch(&["results", "mine"]).await.stdout), results);
+}
+
+#[tokio::test]
+async fn a_newer_format_is_named_and_left_alone() {
+    let site = Site::start().await;
+    let description = json!({"version": 2, "rows": {}}).to_string();
+    let config =
+        json!({"name": "N", "subjects": ["llm.batch.v2.new.>"], "description": description});
+    site.api("STREAM.CREATE.N", config).await;
+    site.batch(&["delete", "new"]).await.exits(1).says("format version 2");
+    assert!(site.list().await.is_empty());
+}
