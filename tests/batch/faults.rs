@@ -1,5 +1,7 @@
 //! Processes that die, engines that fail, and a store that is full.
 
+use inferry_testkit::signal;
+
 use crate::*;
 
 const JETSTREAM: &str = "jetstream { store_dir: STORE }";
@@ -125,4 +127,36 @@ async fn a_result_that_the_server_confirmed_and_lost_is_made_again() {
     site.batch(&RUN).await.exits(0);
     assert_whole(&site);
     assert_eq!(engine.calls().opened, 4);
+}
+
+#[tokio::test]
+async fn a_batch_with_three_replicas_outlives_its_leading_server() {
+    let ports = [(); 3].map(|()| spare_port());
+    let routes = ports.map(|port| format!("nats://127.0.0.1:{port}"));
+    let mut sites = Vec::new();
+    for (name, port) in ports.iter().enumerate() {
+        let cluster =
+            format!("cluster {{ name: c, listen: 127.0.0.1:{port}, routes: {routes:?} }}");
+        sites.push(Site::with(&format!("server_name: n{name}\n{JETSTREAM}\n{cluster}")).await);
+    }
+    let (site, engine) = (&sites[0], PacedEngine::start(Duration::from_millis(5)));
+    let _worker = site.worker(&engine.url(), &["--max-concurrency", "8"]).await;
+    // The servers take a while to elect a leader and to learn of each other.
+    site.write("bad.jsonl", [json!("bad")]);
+    let submit = ["submit", "bad.jsonl", "--replicas", "3"];
+    patiently("the cluster", async { while site.batch(&submit).await.code != 0 {} }).await;
+    site.submit(&["bad.jsonl", "--retry-failed"]).await;
+
+    site.write("in.jsonl", rows("r", 1000));
+    let mut run = site.spawn(&[&RUN[..], &["--replicas", "3"]].concat());
+    let id = run.logged_after("Batch ").await;
+    engine.until(|calls| calls.opened >= 100).await;
+    let stream = site.api(&format!("STREAM.INFO.inferry~llm~{id}"), json!({})).await;
+    assert_eq!(stream["config"]["num_replicas"], 3);
+    let leader: usize = stream["cluster"]["leader"].as_str().unwrap()[1..].parse().unwrap();
+    signal(sites[leader].bus.server.process_id().unwrap(), "KILL");
+
+    ended(run).await.exits(0);
+    assert_whole(site);
+    assert!(engine.calls().opened <= 1000 + 16, "{:?}", engine.calls());
 }

@@ -205,3 +205,24 @@ async fn a_caller_cannot_make_a_worker_publish_for_it() {
     assert_eq!(fleet.home.engine.calls().opened, 1);
     fleet.assert_workers_were_refused_nothing();
 }
+
+#[tokio::test]
+async fn the_batch_user_runs_and_manages_batches() {
+    let fleet = Fleet::start("").await;
+    let body = json!({"model": "story", "prompt": "x"});
+    let row = json!({"custom_id": "a", "url": "/v1/completions", "body": body});
+    fleet.home.write("in.jsonl", &row.to_string());
+    let batch = async |line: &str| {
+        let mut batch =
+            fleet.home.run(&format!("batch {line} {} --log warn", fleet.flags("batch")));
+        assert!(batch.exit().await.success(), "{line}: {}", batch.stderr());
+        assert!(!batch.stderr().contains("NATS"), "{line}: {}", batch.stderr());
+        batch.stdout()
+    };
+    assert!(batch("run in.jsonl --output -").await.contains("Once"));
+    let id = batch("submit in.jsonl").await;
+    for line in ["list".to_owned(), format!("cancel {id}"), format!("delete {id}")] {
+        batch(&line).await;
+    }
+    fleet.assert_workers_were_refused_nothing();
+}
