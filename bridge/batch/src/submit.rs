@@ -44,6 +44,8 @@ pub struct Submission<'a> {
 pub(crate) struct Plan {
     /// Models whose rows fail at once.
     refused: BTreeSet<String>,
+    /// About unserved models, to be said if any row turns out to wait.
+    complaint: Option<String>,
     /// The round in which failed rows run again.
     retry_round: Option<u32>,
     /// An earlier output, for the results that the store no longer has.
@@ -74,10 +76,7 @@ impl Submission<'_> {
                 self.progress.note(&format!("warning: {complaint}. Those rows fail."));
                 Ok(Plan { refused: models, ..Plan::default() })
             }
-            _ => {
-                self.warn_unserved(&complaint);
-                Ok(Plan::default())
-            }
+            _ => Ok(Plan { complaint: Some(complaint), ..Plan::default() }),
         }
     }
 
@@ -193,6 +192,9 @@ impl Submission<'_> {
         self.store.announce_change().await;
         plan.requeue = false;
         ledger.catch_up().await?;
+        if let Some(complaint) = plan.complaint.take().filter(|_| ledger.counts().queued > 0) {
+            self.warn_unserved(&complaint);
+        }
         Ok(ledger)
     }
 

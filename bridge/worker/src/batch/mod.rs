@@ -69,6 +69,9 @@ impl Rows {
             let _taking = self.shared.jobs.token();
             let taken = source.queue.take(count).await;
             source.note_taken(taken.as_ref().map_or(0, Vec::len));
+            if taken.is_err() {
+                self.sources.set_aside(&source);
+            }
             for delivery in taken.unwrap_or_default() {
                 // After a restart the server sends again what is still running here.
                 if let Some(task) = row::Held::accept(&self, &source, delivery) {

@@ -8,7 +8,8 @@ use async_nats::connection::State::Connected;
 use futures_util::{FutureExt, StreamExt, stream};
 use inferry_store::{BatchId, Error, Info, Queue, Store};
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::Rows;
@@ -30,6 +31,7 @@ pub(super) struct Sources {
     all: Mutex<HashMap<BatchId, Arc<Source>>>,
     /// Those with rows that wait, or that run somewhere and may come back.
     awake: Mutex<HashMap<BatchId, Arc<Source>>>,
+    needs_listing: Notify,
 }
 
 pub(super) struct Source {
@@ -89,6 +91,12 @@ impl Sources {
         Some((Arc::clone(source), room.div_ceil(ready.len())))
     }
 
+    /// Until it answers a check. Waiting for a stream that is down would hold up the others.
+    pub fn set_aside(&self, source: &Source) {
+        lock(&self.awake).remove(source.queue.batch().id());
+        self.needs_listing.notify_one();
+    }
+
     fn end(&self, id: &BatchId) {
         lock(&self.awake).remove(id);
         if let Some(source) = lock(&self.all).remove(id) {
@@ -116,28 +124,33 @@ impl Sources {
 /// Keeps the sources up to date. Never ends.
 pub(super) async fn watch(rows: Arc<Rows>, store: Store) {
     let mut changes = stream::iter(store.changes().await).flatten().chain(stream::pending());
-    let (mut pause, mut complaints) = (LIST_EVERY, BTreeSet::new());
+    let (mut backoff, mut complaints) = (LEAST_LIST_PAUSE, BTreeSet::new());
     loop {
-        let listed = store.list().await;
-        pause = match &listed {
-            Ok(batches) => LIST_EVERY.max(LIST_PAUSE_PER_BATCH * batches.len() as u32),
-            Err(Error::Silent) if rows.shared.nats.connection_state() == Connected => {
-                LONGEST_LIST_PAUSE.min(pause * 2)
-            }
-            Err(_) => LIST_EVERY,
-        };
-        match listed {
+        let pause = match store.list().await {
             Ok(batches) => {
+                let pause = LIST_EVERY.max(LIST_PAUSE_PER_BATCH * batches.len() as u32);
                 let troubles = update(&rows, &store, batches).await;
                 for (batch, cause) in troubles.difference(&complaints) {
                     tracing::warn!(%batch, cause, "can't take rows");
                 }
-                complaints = troubles;
+                (backoff, complaints) = (LEAST_LIST_PAUSE, troubles);
+                pause
             }
-            Err(error) => tracing::debug!(%error, "can't list batches"),
-        }
+            Err(error) => {
+                tracing::debug!(%error, "can't list batches");
+                let is_connected = rows.shared.nats.connection_state() == Connected;
+                let is_ignored = is_connected && matches!(error, Error::Silent);
+                backoff =
+                    (backoff * 2).min(if is_ignored { LONGEST_LIST_PAUSE } else { LIST_EVERY });
+                backoff
+            }
+        };
         sleep(LEAST_LIST_PAUSE).await;
-        let _ = timeout(pause, changes.next()).await;
+        tokio::select! {
+            () = sleep(pause) => {}
+            _ = changes.next() => {}
+            () = rows.sources.needs_listing.notified() => {}
+        }
         while changes.next().now_or_never().is_some() {}
     }
 }
