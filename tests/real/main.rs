@@ -2,6 +2,11 @@
 
 #![cfg(test)]
 
+use std::os::unix::process::ExitStatusExt;
+
+use futures_util::TryStreamExt;
+use inferry_client::Client;
+use inferry_schemas::{Event, Fold, Job, Message};
 use inferry_testkit::vllm_http::{PLAIN, ask, assert_same_answer, rerun};
 use inferry_testkit::{Bus, Process, Recording};
 use serde_json::{Value, json};
@@ -9,17 +14,23 @@ use serde_json::{Value, json};
 struct Fleet {
     bus: Bus,
     engine: String,
-    _worker: Process,
+    worker: Process,
+}
+
+fn variable(name: &str) -> String {
+    std::env::var(name).expect("a variable that `./dev real` sets")
+}
+
+async fn worker_on(bus: &Bus) -> Process {
+    let flags = variable("REAL_FLAGS");
+    bus.worker(env!("CARGO_BIN_EXE_inferry"), &Vec::from_iter(flags.split(' '))).await
 }
 
 impl Fleet {
     /// The protocol, the model's name, its context and its tokenizer all come from the engine.
     async fn start() -> Self {
-        let variable = |name| std::env::var(name).expect("a variable that `./dev real` sets");
-        let (bus, flags) = (Bus::start().await, variable("REAL_FLAGS"));
-        let worker =
-            bus.worker(env!("CARGO_BIN_EXE_inferry"), &Vec::from_iter(flags.split(' '))).await;
-        Self { bus, engine: variable("REAL_ENGINE"), _worker: worker }
+        let bus = Bus::start().await;
+        Self { worker: worker_on(&bus).await, bus, engine: variable("REAL_ENGINE") }
     }
 
     fn is_vllm(&self) -> bool {
@@ -194,4 +205,38 @@ async fn a_prompt_is_scored_and_cached_up_to_the_edge_of_the_context() {
     let job = json!({"prompt": vec![582; longest], "temperature": 0});
     fleet.ask(job.clone()).await;
     assert!(fleet.ask(job).await["usage"]["cached_tokens"].as_u64().unwrap() >= 384);
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn a_greedy_answer_survives_the_killing_of_its_workers() {
+    let mut fleet = Fleet::start().await;
+    let (client, model) = (Client::new(fleet.bus.nats.clone()), inferry_local::DEMO_MODEL);
+    let mut job = Job::chat([Message::user("Tell a long story about a lighthouse.")]);
+    (job.temperature, job.max_tokens) = (Some(0.0), Some(120));
+    let undisturbed = client.answer(model, &job).await.unwrap();
+    assert_eq!(undisturbed.usage.completion_tokens, 120);
+
+    let (mut frames, mut fold) = (client.stream(model, &job).await.unwrap(), Fold::default());
+    let mut tokens = 0;
+    let answer = loop {
+        let event = frames.try_next().await.unwrap().unwrap().event;
+        if let Event::Delta(delta) = &event {
+            let before = tokens;
+            tokens += delta.token_ids.len();
+            if [10, 50].iter().any(|cut| (before..tokens).contains(cut)) {
+                fleet.worker.signal("KILL");
+                assert_eq!(fleet.worker.exit().await.signal(), Some(9));
+                fleet.worker = worker_on(&fleet.bus).await;
+            }
+        }
+        if let Some(outcome) = fold.push(event) {
+            break outcome.unwrap();
+        }
+    };
+    assert_eq!(answer.choices, undisturbed.choices);
+    assert_eq!(answer.usage.prompt_tokens, undisturbed.usage.prompt_tokens);
+    assert_eq!(answer.usage.completion_tokens, 120);
+    // The third worker ended it, so both kills came in the middle.
+    fleet.worker.logged(&answer.id).await;
 }
