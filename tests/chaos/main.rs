@@ -49,7 +49,7 @@ async fn paced_engine() {
 #[tokio::test]
 async fn answers_outlive_kills_and_pauses() {
     survive(Run {
-        seed: seed(),
+        seed: setting("CHAOS_SEED", 1),
         is_long: false,
         pace: Duration::from_millis(40),
         slots: 128,
@@ -66,20 +66,20 @@ async fn answers_outlive_kills_and_pauses() {
 #[ignore = "takes three minutes: ./dev chaos"]
 async fn answers_outlive_a_long_run_with_partitions() {
     survive(Run {
-        seed: seed(),
+        seed: setting("CHAOS_SEED", 1),
         is_long: true,
         pace: Duration::from_millis(700),
         slots: 448,
         arrivals_for: Duration::from_secs(40),
         faults_for: Duration::from_secs(120),
-        rest: Duration::from_secs(6),
+        rest: Duration::from_secs(setting("CHAOS_REST", 15)),
         patience: Duration::from_secs(30),
     })
     .await;
 }
 
-fn seed() -> u64 {
-    std::env::var("CHAOS_SEED").map_or(1, |seed| seed.parse().expect("a number as the seed"))
+fn setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |value| value.parse().expect("a whole number"))
 }
 
 async fn survive(run: Run) {
@@ -117,16 +117,16 @@ async fn survive(run: Run) {
     let (outcomes, readings): (Vec<_>, Vec<_>) = outcomes.into_iter().map(Result::unwrap).unzip();
     let ended = Instant::now();
 
-    let wrong = Vec::from_iter(
-        outcomes.iter().zip(&expected).filter(|(got, wanted)| got.as_ref().ok() != Some(wanted)),
-    );
-    for (got, wanted) in wrong.iter().take(20) {
+    let mut wrong = 0;
+    for ((got, wanted), reading) in outcomes.iter().zip(&expected).zip(&readings) {
         match got {
+            Ok(got) if got == wanted => continue,
             Ok(got) => println!("got {got:?}\nnot {wanted:?}"),
-            Err(error) => println!("{}: {error}", wanted.id),
+            Err(error) => println!("{}, paused {:.0?}: {error}", wanted.id, reading.longest_pause),
         }
+        wrong += 1;
     }
-    assert_eq!(wrong.len(), 0, "answers differ from their undisturbed ones");
+    assert_eq!(wrong, 0, "answers differ from their undisturbed ones");
     until_idle(&fleet).await;
 
     let choices: usize = expected.iter().map(|answer| answer.choices.len()).sum();

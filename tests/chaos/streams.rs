@@ -77,10 +77,11 @@ pub async fn read(client: &Client, number: usize) -> (Result<Answer, Error>, Rea
         }
         let (mut fold, mut last, mut seq) = (Fold::default(), None, 0);
         loop {
-            let frame = frames.try_next().await?.expect("a last frame");
-            assert_eq!((frame.seq, matches!(frame.event, Event::Start(_))), (seq, seq == 0));
+            let frame = frames.try_next().await;
             let pause = last.replace(Instant::now()).map(|last| last.elapsed());
             reading.longest_pause = reading.longest_pause.max(pause.unwrap_or_default());
+            let frame = frame?.expect("a last frame");
+            assert_eq!((frame.seq, matches!(frame.event, Event::Start(_))), (seq, seq == 0));
             seq += 1;
             if let Some(outcome) = fold.push(frame.event) {
                 return Ok(outcome?);
