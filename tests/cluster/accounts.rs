@@ -133,6 +133,16 @@ async fn callers_of_both_accounts_replay_cancel_and_lose_a_lease() {
 }
 
 #[tokio::test]
+async fn frames_to_another_account_leave_no_routes_behind_in_the_server() {
+    let fleet = Fleet::start("").await;
+    for (name, is_probed) in [("app", true), ("partner", false)] {
+        let (user, job) = (fleet.user(name).await, r#"{"prompt": "x", "stream": true}"#);
+        let mut inbox = Inbox::of(&user.nats, JOBS, job).await;
+        assert_eq!(inbox.message().await.reply.is_some(), is_probed, "{name}");
+    }
+}
+
+#[tokio::test]
 async fn waiting_jobs_of_both_accounts_move_to_a_new_worker() {
     let mut fleet = Fleet::start("--max-concurrency 1").await;
     let _occupant = fleet.user("app").await.endless_job(None).await;

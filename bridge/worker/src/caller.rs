@@ -11,6 +11,8 @@ const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
 /// The server closes a connection that sends a line of over 4,096 bytes.
 const MAX_ADDRESS_BYTES: usize = 2048;
 const MAX_HEADER_CHARS: usize = 200;
+/// The start of the reply subjects that a server makes up for callers in other accounts.
+const OTHER_ACCOUNT: &str = "_R_.";
 
 /// The message's reply subject, unless it would make this worker publish where a caller may not.
 pub(crate) fn address(message: &Message, subjects: &Subjects) -> Option<Subject> {
@@ -66,7 +68,8 @@ impl Caller {
     /// If nobody listens, the server tells `probe`.
     pub async fn publish(&self, body: Bytes, probe: Option<&Subject>) -> Result<(), JobError> {
         let (nats, address) = (&self.nats, self.address.clone());
-        match probe {
+        // Across accounts it never does, yet it keeps a route back for each probe.
+        match probe.filter(|_| !address.starts_with(OTHER_ACCOUNT)) {
             Some(probe) => in_time(nats.publish_with_reply(address, probe.clone(), body)).await,
             None => in_time(nats.publish(address, body)).await,
         }
