@@ -159,17 +159,16 @@ async fn a_stalled_reader_costs_nothing_and_loses_nothing() {
         json!({"prompt": vec!["y".repeat(4000); 6], "n": 100, "echo": true, "max_tokens": 1});
     let stalled = fleet.client().stream(MODEL, &job(fields)).await.unwrap();
     let Fleet { bus, engine, mut worker } = fleet;
-    // The last call is left open, until the worker ends it.
-    let (mut answered, mut open) = (0, Vec::new());
-    let engine_runs = async {
-        loop {
-            let call = engine.next_call().await;
-            answered += 1;
-            if answered == 600 { open.push(call) } else { call.answer(&[97], "length") }
+    let answer_calls = async |count: usize| {
+        for _ in 0..count {
+            engine.next_call().await.answer(&[97], "length");
         }
+        std::future::pending::<()>().await;
     };
+    // The last call gets no answer, so only the worker can end the job.
+    tokio::select! { () = worker.logged("code=408") => {}, () = answer_calls(599) => {} }
+    let engine_runs = answer_calls(usize::MAX);
     let reader = async {
-        worker.logged("code=408").await;
         let other = Client::new(bus.nats.clone()).answer(MODEL, &job(json!({}))).await.unwrap();
         assert_eq!(other.choices[0].text, "a");
         stalled.answer().await.unwrap()
