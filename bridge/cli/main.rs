@@ -8,16 +8,19 @@ mod bus;
 mod demo;
 mod engines;
 mod gateway;
+mod logs;
+mod model;
 mod parsers;
 mod signals;
+mod telemetry;
 mod terminal;
 mod worker;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+
+use logs::Logs;
 
 /// A sixth less CPU for each token than glibc's.
 #[global_allocator]
@@ -29,9 +32,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// What to log on standard error, such as `debug` or `inferry_worker=warn`
-    #[arg(long, global = true, env = "INFERRY_LOG", value_name = "FILTER")]
-    log: Option<String>,
+    #[command(flatten)]
+    logs: Logs,
 }
 
 #[derive(Subcommand)]
@@ -53,29 +55,24 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    run(Cli::parse()).unwrap_or_else(|error| {
-        terminal::note(&format!("error: {error:#}"));
+    let Cli { command, logs } = Cli::parse();
+    run(command, &logs).unwrap_or_else(|error| {
+        logs.last_words(&error);
         ExitCode::FAILURE
     })
 }
 
-fn run(cli: Cli) -> anyhow::Result<ExitCode> {
-    let default_filter = match cli.command {
+fn run(command: Command, logs: &Logs) -> anyhow::Result<ExitCode> {
+    let default_filter = match command {
         Command::Worker(_) | Command::Gateway(_) => "warn,inferry=info",
         _ => "error",
     };
-    let filter = EnvFilter::try_new(cli.log.as_deref().unwrap_or(default_filter))?;
-    tracing_subscriber::fmt()
-        .with_env_filter(filter.add_directive(bus::NO_WIRE_LOG.parse()?))
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .with_writer(std::io::stderr)
-        .init();
+    logs.start(default_filter)?;
 
     // One thread moves all tokens. Waking a second one would cost more than a token's work.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
-        match cli.command {
+        match command {
             Command::Worker(args) => worker::run(args).await,
             Command::Gateway(args) => gateway::run(args).await,
             Command::Ask(args) => ask::run(args).await,

@@ -1,40 +1,29 @@
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Context;
-use clap::builder::NonEmptyStringValueParser;
 use clap::value_parser;
-use inferry_engine::Expectation;
-use inferry_text::{FILE_NAMES, Model, ModelOptions};
+use inferry_telemetry::Exporter;
 use inferry_worker::{Config, Worker};
 
 use crate::bus::Bus;
 use crate::engines::{EngineFlags, tokenizer_files};
-use crate::parsers::{self, Parsers};
+use crate::model::{ModelFlags, no_engine};
+use crate::parsers;
 use crate::signals::Signals;
+use crate::telemetry::MetricsFlag;
+
+const TRY_FILES_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    bus: Bus,
+    pub bus: Bus,
     #[command(flatten)]
-    engines: EngineFlags,
-    /// The name that jobs ask for [default: the engine's]
-    #[arg(long, env = "INFERRY_MODEL", value_name = "NAME")]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    model: Option<String>,
-    /// A folder with tokenizer.json, or a Hugging Face model id [default: the engine's]
-    #[arg(long, env = "INFERRY_TOKENIZER", value_name = "DIR|HUB_ID")]
-    tokenizer: Option<String>,
-    /// A Jinja file that replaces the model's chat template
-    #[arg(long, env = "INFERRY_CHAT_TEMPLATE", value_name = "FILE")]
-    chat_template: Option<PathBuf>,
+    pub engines: EngineFlags,
     #[command(flatten)]
-    parsers: Parsers,
-    /// A label for the model's weights, which goes into the fingerprint [default: the engine's]
-    #[arg(long, env = "INFERRY_REVISION", value_name = "LABEL")]
-    revision: Option<String>,
+    pub model: ModelFlags,
+    #[command(flatten)]
+    metrics: MetricsFlag,
     /// The most engine calls at once
     #[arg(long, env = "INFERRY_MAX_CONCURRENCY", value_name = "N", default_value_t = 256)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -66,50 +55,40 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
-    tokio::select! {
-        worker = start(args) => worker?.serve(async || signals.next().await).await,
-        () = signals.next() => {}
-    }
+    let _spans = Exporter::from_env("inferry-worker")?;
+    let monitor = args.metrics.serve("worker").await?;
+    let worker = tokio::select! {
+        worker = start(args) => worker?,
+        () = signals.next() => return Ok(ExitCode::SUCCESS),
+    };
+    monitor.watch(worker.watched());
+    worker.serve(async || signals.next().await).await;
     Ok(ExitCode::SUCCESS)
 }
 
 async fn start(args: Args) -> anyhow::Result<Worker> {
-    let engines = args.engines.engines()?;
     // What the flags name is read first, so that a slip shows before any waiting.
-    let read =
-        |path| std::fs::read_to_string(path).with_context(|| format!("--chat-template {path:?}"));
-    let chat_template = args.chat_template.as_ref().map(read).transpose()?;
-    let named_files = match &args.tokenizer {
-        Some(source) => {
-            Some(inferry_files::from_source(source, &FILE_NAMES).await.context("--tokenizer")?)
-        }
-        None => None,
+    let engines = args.engines.engines()?;
+    let (template, named_files) = (args.model.template()?, args.model.named_files().await?);
+    let wait = async { anyhow::Ok((args.bus.wait().await?, engines.connect().await?)) };
+    // An engine may take many minutes to come up, and files that are of no use should not.
+    let trial = async {
+        tokio::time::sleep(TRY_FILES_AFTER).await;
+        named_files
+            .as_ref()
+            .map(|files| args.model.load(files, template.clone(), no_engine()))?
+            .err()
     };
-
-    let client = args.bus.wait().await?;
-    let engines = engines.connect().await?;
-    let info = engines.info.clone();
+    let (client, engines) = tokio::select! {
+        found = wait => found?,
+        Some(error) = trial => return Err(error),
+    };
     let files = match named_files {
         Some(files) => files,
         None => tokenizer_files(&engines).await?,
     };
-    let (same_name, same_weights) = (args.model.is_none(), args.revision.is_none());
-    let name =
-        args.model.or(info.model.clone()).context("the engine names no model: set --model")?;
-    let Parsers { tool_parser, reasoning_parser } = args.parsers;
-    let options = ModelOptions {
-        name,
-        revision: args.revision,
-        chat_template,
-        tool_parser,
-        reasoning_parser,
-    };
-    let model = Model::load(&files, options, info).with_context(|| match &args.tokenizer {
-        Some(source) => format!("can't use --tokenizer {source:?}"),
-        None => "can't use the engine's tokenizer, so set --tokenizer".to_owned(),
-    })?;
-    let tokenizer_size = model.tokenizer_size();
-    let engine = engines.serve(Expectation { tokenizer_size, same_name, same_weights })?;
+    let model = args.model.load(&files, template, engines.info.clone())?;
+    let engine = engines.serve(args.model.expectation(&model))?;
     parsers::log(&model);
     if !model.has_fast_tokenizer() {
         tracing::info!("the tokenizer is of a rare kind, so long prompts cost more CPU");

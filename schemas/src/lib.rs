@@ -31,6 +31,7 @@ mod part;
 mod subjects;
 mod token;
 mod tokenize;
+mod trace;
 
 pub use answer::{Answer, Choice, Fold};
 pub use constraint::{JsonSchema, NamedSchema, ResponseFormat, StructuredOutputs};
@@ -47,3 +48,4 @@ pub use part::{Part, max_body_bytes};
 pub use subjects::{InvalidPrefix, Subjects};
 pub use token::{Logprob, TopLogprob};
 pub use tokenize::{Detokenize, Detokenized, Tokenize, TokenizerInfo, TokenizerQuery, Tokens};
+pub use trace::TraceContext;

@@ -47,7 +47,7 @@ use async_nats::connection::State;
 use async_nats::{ConnectOptions, StatusCode};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
-use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects};
+use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects, TraceContext};
 use tokio::time::{Instant, timeout_at};
 
 pub use async_nats;
@@ -71,6 +71,7 @@ pub struct Client {
     patience: Duration,
     admission_patience: Duration,
     reconnects: Arc<Reconnects>,
+    trace: Option<TraceContext>,
 }
 
 impl Client {
@@ -83,6 +84,7 @@ impl Client {
             encoding: Encoding::default(),
             patience: DEFAULT_PATIENCE,
             admission_patience: DEFAULT_PATIENCE,
+            trace: None,
         }
     }
 
@@ -133,6 +135,20 @@ impl Client {
     #[must_use]
     pub fn with_admission_patience(self, admission_patience: Duration) -> Self {
         Self { admission_patience, ..self }
+    }
+
+    /// Makes this client's jobs part of a trace, through every continuation. A clone is cheap, so
+    /// make one for each request:
+    ///
+    /// ```
+    /// # use inferry_client::{Client, schemas::TraceContext};
+    /// # fn handle(shared: &Client, traceparent: &str, tracestate: Option<&str>) {
+    /// let client = shared.clone().with_trace(TraceContext::new(traceparent, tracestate));
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn with_trace(self, trace: Option<TraceContext>) -> Self {
+        Self { trace, ..self }
     }
 
     /// Submits a job and streams its frames, whatever its `stream` field says.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_nats::{HeaderMap, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use inferry_schemas::{Event, Part, max_body_bytes};
+use inferry_schemas::{Event, Part, TraceContext, max_body_bytes};
 use tokio::time::timeout;
 
 use crate::{Client, Error};
@@ -47,6 +47,9 @@ impl Client {
         let mut headers = HeaderMap::new();
         if self.encoding != Default::default() {
             headers.insert("Accept", self.encoding.media_type());
+        }
+        for (name, value) in self.trace.iter().flat_map(TraceContext::headers) {
+            headers.insert(name, value);
         }
         let (address, inbox) = self.inbox().await?;
         self.publish(subject, address, headers, body).await?;

@@ -57,6 +57,16 @@ impl EngineError {
         matches!(self, Self::Lost(message) if message.starts_with(UNREACHABLE))
     }
 
+    /// The cause without the engine's message, which may quote a prompt.
+    pub(crate) fn word(&self) -> &'static str {
+        match self {
+            Self::Rejected(_) => "engine_rejected",
+            Self::Overloaded(_) => "overloaded",
+            Self::Lost(_) => "engine_lost",
+            _ => "engine_failed",
+        }
+    }
+
     pub(crate) fn unfinished() -> Self {
         Self::Aborted("its stream ended with no finish reason".to_owned())
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use inferry_generation::Generation;
+use inferry_telemetry::{Span, SpanKind};
 use tokio::time::timeout;
 
 use crate::adapters::{Adapter, Part, Profile};
@@ -49,8 +50,9 @@ impl Lease {
         // A server that joined late may have a shorter context than the job was planned for.
         let room =
             self.profile().info.context_length.saturating_sub(generation.prompt.len() as u32);
-        let generation =
-            Generation { max_tokens: generation.max_tokens.min(room), ..generation.clone() };
+        let mut span = self.span(generation);
+        let (max_tokens, trace) = (generation.max_tokens.min(room), span.context().cloned());
+        let generation = Generation { max_tokens, trace, ..generation.clone() };
         // Either side of SGLang's pair fails that way when their transfer does.
         let suspects_constraint =
             generation.sampling.constraint.is_some() && !matches!(part, Part::Meet(_));
@@ -64,13 +66,26 @@ impl Lease {
         Box::pin(stream::poll_fn(move |context| match steps.poll_next_unpin(context) {
             Poll::Pending => hang.poll_unpin(context).map(|()| {
                 let _ = fault.set(Fault::ServerLost);
+                span.fail(silent().word());
                 Some(Err(silent()))
             }),
             step => {
                 member.steps.fetch_add(1, Relaxed);
+                if let Poll::Ready(Some(Err(error))) = &step {
+                    span.fail(error.word());
+                }
                 step
             }
         }))
+    }
+
+    fn span(&self, generation: &Generation) -> Span {
+        let mut span = Span::start(SpanKind::Client, generation.trace.as_ref(), || "generate");
+        span.set_text("server.address", self.host());
+        span.set_some("server.port", self.member.endpoint.uri().port_u16().map(i64::from));
+        span.set("inferry.engine.protocol", self.profile().protocol.name());
+        span.set("inferry.engine.role", self.member.role.name());
+        span
     }
 
     /// Tells a failed call from a failed server: a dead vLLM still listens, and fails each call just

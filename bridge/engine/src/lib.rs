@@ -26,9 +26,21 @@ pub use protocol::Protocol;
 /// One engine call. Dropping it aborts the call.
 pub type Steps = BoxStream<'static, Result<Step, EngineError>>;
 
+/// One of an engine's servers, as it is now.
+pub struct Server {
+    pub url: String,
+    pub role: &'static str,
+    /// `None` while it is out of service.
+    pub protocol: Option<Protocol>,
+    /// This worker's open calls.
+    pub calls: usize,
+}
+
 pub trait Engine: Send + Sync {
     /// Whether a call has a chance now.
     fn is_available(&self) -> bool;
+
+    fn servers(&self) -> Vec<Server>;
 
     /// The call starts when the stream is first polled.
     fn generate(&self, generation: Generation) -> Steps;

@@ -13,7 +13,7 @@ use crate::affinity::{Offer, Prefix, choose};
 use crate::expectation::can_take;
 use crate::lease::{Fault, Lease};
 use crate::member::Member;
-use crate::{Engine, EngineError, Steps, split};
+use crate::{Engine, EngineError, Server, Steps, split};
 
 /// SGLang reports a few tokens less than other engines for the same context.
 const CONTEXT_SLACK: usize = 16;
@@ -49,6 +49,16 @@ impl Engine for Router {
         let serves =
             |role| members.iter().any(|member| member.role == role && member.adapter().is_some());
         roles.iter().copied().all(serves)
+    }
+
+    fn servers(&self) -> Vec<Server> {
+        let server = |member: &Arc<Member>| Server {
+            url: member.url.clone(),
+            role: member.role.name(),
+            protocol: member.adapter().map(|adapter| adapter.profile().protocol),
+            calls: member.calls.load(Relaxed),
+        };
+        self.pool.members.iter().map(server).collect()
     }
 
     fn generate(&self, generation: Generation) -> Steps {

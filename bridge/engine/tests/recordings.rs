@@ -82,6 +82,7 @@ fn generation(folder: &str, recording: &Recording) -> Generation {
         min_tokens: read(&seen["min_tokens"]),
         seed: read(&seen["seed"]),
         sampling: Arc::new(sampling),
+        trace: None,
     }
 }
 

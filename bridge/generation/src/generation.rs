@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use inferry_schemas::TraceContext;
+
 /// One engine call: one sample of one prompt. Every value is valid and none is left to a default.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Generation {
@@ -9,6 +11,8 @@ pub struct Generation {
     pub min_tokens: u32,
     pub seed: Option<i64>,
     pub sampling: Arc<Sampling>,
+    /// It goes in the call's gRPC metadata.
+    pub trace: Option<TraceContext>,
 }
 
 /// What all the calls of a job have in common.

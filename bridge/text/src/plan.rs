@@ -69,6 +69,7 @@ impl Plan {
             min_tokens: self.rules.min_tokens,
             seed: self.seeds[index % self.seeds.len()],
             sampling: Arc::clone(&self.sampling),
+            trace: None,
         };
         if let Some(Earlier { ids, .. }) = self.earlier.get(&index) {
             generation.prompt = prompt.ids.iter().chain(ids).copied().collect();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::stream::{AbortRegistration, Abortable};
 use futures_util::{Stream, StreamExt};
 use inferry_engine::{Engine, EngineError};
-use inferry_generation::Step;
+use inferry_generation::{Generation, Step};
 use inferry_schemas::{ErrorKind, JobError, Usage};
 use inferry_text::{Choice, Plan};
 
@@ -34,7 +34,8 @@ impl Call {
             // It ended in an earlier attempt.
             return Ok(choice.usage());
         }
-        let steps = self.engine.generate(self.plan.generation(self.index));
+        let trace = self.reply.meter.trace();
+        let steps = self.engine.generate(Generation { trace, ..self.plan.generation(self.index) });
         let mut steps = Abortable::new(steps, cancel);
         loop {
             self.send_events(&mut choice).await?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_nats::{HeaderMap, Message, PublishError, Subject};
 use bytes::Bytes;
-use inferry_schemas::{Encoding, ErrorKind, Event, Frame, JobError, Subjects};
+use inferry_schemas::{Encoding, ErrorKind, Event, Frame, JobError, Subjects, TraceContext};
 
 /// A publish waits while the connection's queue is full. A dead server must not hold an engine call.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,6 +30,10 @@ pub(crate) fn header<'a>(message: &'a Message, name: &str) -> Option<&'a str> {
     (message.headers.iter().flat_map(HeaderMap::iter))
         .find(|(found, _)| AsRef::<str>::as_ref(found).eq_ignore_ascii_case(name))
         .and_then(|(_, values)| Some(values.first()?.as_str()))
+}
+
+pub(crate) fn trace_context(message: &Message) -> Option<TraceContext> {
+    TraceContext::new(header(message, TraceContext::PARENT)?, header(message, TraceContext::STATE))
 }
 
 pub(crate) async fn in_time(

@@ -84,6 +84,7 @@ pub(crate) fn deliver(shared: &Shared, message: Message) {
             shared.errand(async move { reply.replay(from, asker).await });
         }
         (None, Control::Replay { from }, Some(asker)) => {
+            shared.counts.replay(false).inc();
             let message = "the job is unknown here, or ended too long ago: use `resume`";
             let error = JobError::new(ErrorKind::ReplayGone, message);
             shared.errand(async move { asker.refuse(from, &error).await });

@@ -11,7 +11,7 @@ use inferry_text::Model;
 use serde_json::{Value, json};
 
 use crate::caller::Caller;
-use crate::{QUEUE_GROUP, Shared, lock};
+use crate::{Load, QUEUE_GROUP, Shared, lock};
 
 const SERVICE: &str = "inferry";
 
@@ -19,6 +19,7 @@ pub(crate) struct Discovery {
     served: ServedModel,
     models_subject: String,
     started: String,
+    host: String,
     endpoints: [Endpoint; 2],
 }
 
@@ -49,7 +50,7 @@ impl Discovery {
             stats: Mutex::default(),
         });
         let started = jiff::Timestamp::now().to_string();
-        Self { served, models_subject: subjects.models(), started, endpoints }
+        Self { served, models_subject: subjects.models(), started, host: host(), endpoints }
     }
 
     pub fn subjects(&self) -> Vec<String> {
@@ -87,7 +88,11 @@ impl Discovery {
             "name": SERVICE,
             "id": self.served.worker,
             "version": env!("CARGO_PKG_VERSION"),
-            "metadata": {"model": self.served.model, "fingerprint": self.served.fingerprint},
+            "metadata": {
+                "model": self.served.model,
+                "fingerprint": self.served.fingerprint,
+                "host": self.host,
+            },
         });
         match verb {
             "INFO" => {
@@ -124,19 +129,16 @@ impl Endpoint {
     }
 }
 
-/// What the worker holds now.
-fn holdings(shared: &Shared) -> Value {
-    json!({
-        "slots_busy": shared.config.max_concurrency as usize - shared.admission.free_slots(),
-        "jobs": shared.jobs.len(),
-        "replay_bytes": shared.controls.budget.used(),
-        "upload_bytes": shared.uploads.held_bytes(),
-    })
+/// In a container, its own name.
+fn host() -> String {
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
+    kernel.or_else(|| std::env::var("HOSTNAME").ok()).unwrap_or_default().trim().to_owned()
 }
 
 pub(crate) fn answer(shared: &Shared, inquiry: &async_nats::Message) {
     if let Some(asker) = Caller::of(inquiry, &shared.nats, &shared.config.subjects) {
-        let body = shared.discovery.describe(&inquiry.subject, || holdings(shared)).to_string();
+        let body =
+            shared.discovery.describe(&inquiry.subject, || json!(Load::of(shared))).to_string();
         shared.errand(async move { asker.publish(body.into(), None).await });
     }
 }

@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use async_nats::{Message, Subject};
 use bytes::Bytes;
-use inferry_schemas::{Event, Job, JobError, JobKind, Start, Usage};
+use inferry_schemas::{Event, Job, JobError, JobKind, Start, TraceContext, Usage};
 use inferry_text::{Plan, invalid, whole_in};
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use crate::admission::Slot;
-use crate::caller::Caller;
+use crate::caller::{Caller, trace_context};
 use crate::control::Route;
 use crate::history::History;
+use crate::meter::Meter;
 use crate::queue::{self, Turn};
 use crate::reply::{Outlet, Reply};
 use crate::stream::Stream;
@@ -60,17 +61,19 @@ pub(crate) fn accept(shared: &Arc<Shared>, job: Arrival, slot: Option<Slot>) {
     } else {
         Outlet::Whole(Whole::new(caller))
     };
-    let reply = Arc::new(Reply::new(shared.nats.clone(), outlet));
+    let meter = Meter::new(shared, kind, job.arrived, trace_context(&job.message));
+    let span = log_span(kind, &meter);
+    let reply = Arc::new(Reply::new(shared.nats.clone(), outlet, meter));
     if reply.streams() {
         shared.controls.open(&secret, &reply);
     }
     let mut watch = Watch::new(shared, Arc::clone(&reply), job.arrived);
-    let span = tracing::info_span!("job", kind = kind.as_str(), id = tracing::field::Empty);
     let task = |shared: Arc<Shared>| async move {
         let mut route = Route::Here(Arc::clone(&reply));
         match run(&shared, job, slot, &mut watch).await {
             Ok(Ending::Moved(slot)) => {
                 tracing::debug!("moved to another worker");
+                reply.meter.note_moved();
                 route = Route::Moved(slot);
             }
             Ok(Ending::Done(usage)) => drop(close(&shared, kind, &watch, Ok(usage)).await),
@@ -106,6 +109,7 @@ async fn run(
     };
     let (id, plan) =
         Box::pin(prepare(shared, job.kind, job.message.payload.clone(), watch)).await?;
+    reply.meter.note_queued();
     let slot = match slot {
         Some(slot) => Some(slot),
         None => match watch
@@ -149,6 +153,7 @@ pub(crate) async fn prepare(
     let id = id(&job, kind)?;
     job.job_id = Some(id.clone());
     Span::current().record("id", id.as_str());
+    watch.reply().meter.note_parsed(&job, &id);
     watch.reply().presence.set_lease(duration("lease_ms", job.lease_ms)?);
     let can_be_cancelled = watch.reply().streams() || watch.reply().is_row();
     let default = (!can_be_cancelled).then_some(WHOLE_ANSWER_TIMEOUT);
@@ -168,6 +173,7 @@ pub(crate) async fn close(
     let elapsed = watch.elapsed();
     let outcome = watch.reply().close(outcome).await;
     shared.discovery.record(kind, elapsed, outcome.as_ref().err());
+    watch.reply().meter.close(&outcome);
     log(&outcome, elapsed);
     outcome
 }
@@ -186,6 +192,13 @@ fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {
 
 fn duration(field: &str, ms: Option<i64>) -> Result<Option<Duration>, JobError> {
     Ok(whole_in(field, ms, 1..=u32::MAX)?.map(|ms| Duration::from_millis(ms.into())))
+}
+
+/// Of the highest level, so that a line has the job's id under any filter.
+pub(crate) fn log_span(kind: JobKind, meter: &Meter) -> Span {
+    let trace = meter.trace();
+    let trace_id = trace.as_ref().map(TraceContext::trace_id);
+    tracing::error_span!("job", kind = kind.as_str(), trace_id, id = tracing::field::Empty)
 }
 
 fn log(outcome: &Result<Usage, JobError>, elapsed: Duration) {

@@ -12,6 +12,9 @@ mod dispatch;
 mod history;
 mod job;
 mod line;
+mod load;
+mod meter;
+mod metrics;
 mod moving;
 mod pace;
 mod peers;
@@ -25,6 +28,7 @@ mod uploads;
 mod watch;
 mod whole;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -40,6 +44,8 @@ use affinity::Affinity;
 use control::Controls;
 use discovery::Discovery;
 use history::Budget;
+pub use load::{EngineLoad, Load};
+use metrics::Counts;
 use peers::Peers;
 pub use serve::Worker;
 use uploads::Uploads;
@@ -105,6 +111,8 @@ struct Shared {
     peers: Peers,
     affinity: Affinity,
     discovery: Discovery,
+    counts: Arc<Counts>,
+    is_draining: AtomicBool,
     jobs: TaskTracker,
     errands: TaskTracker,
     /// Fires when the jobs that are left must be handed back.
@@ -126,6 +134,8 @@ impl Shared {
             peers: Peers::new(&config.subjects, model.name(), &id),
             affinity: Affinity::new(&config.subjects, &model, &id),
             discovery: Discovery::new(&id, &model, &config.subjects),
+            counts: Arc::new(Counts::new(model.name())),
+            is_draining: false.into(),
             jobs: TaskTracker::new(),
             errands: TaskTracker::new(),
             stopping: CancellationToken::new(),

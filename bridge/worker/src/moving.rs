@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use async_nats::{HeaderMap, Message, Subject};
 use inferry_client::Client;
-use inferry_schemas::{ErrorKind, JobError, JobKind};
+use inferry_schemas::{ErrorKind, JobError, JobKind, TraceContext};
 use tokio::time::Instant;
 
-use crate::caller::{Caller, header, in_time};
+use crate::caller::{Caller, header, in_time, trace_context};
 use crate::job::Arrival;
 use crate::{Shared, control, job};
 
@@ -19,9 +19,7 @@ use crate::{Shared, control, job};
 const KIND: &str = "Inferry-Kind";
 const REPLY_TO: &str = "Inferry-Reply-To";
 const WAITED_MS: &str = "Inferry-Waited-Ms";
-/// The caller's headers that a worker reads.
-const KEPT_HEADERS: [&str; 3] = ["Accept", "traceparent", "tracestate"];
-const MAX_KEPT_HEADER_BYTES: usize = 512;
+const MAX_ACCEPT_BYTES: usize = 512;
 
 /// If this fails, the peer does not have the job.
 pub(crate) async fn send(
@@ -72,13 +70,12 @@ fn headers(kind: &str, original: &Message, address: Option<&Subject>) -> HeaderM
     if let Some(address) = address {
         headers.insert(REPLY_TO, address.as_str());
     }
-    for name in KEPT_HEADERS {
-        let is_plain = |value: &&str| {
-            value.len() <= MAX_KEPT_HEADER_BYTES && !value.contains(char::is_control)
-        };
-        if let Some(value) = header(original, name).filter(is_plain) {
-            headers.insert(name, value);
-        }
+    let is_plain = |it: &&str| it.len() <= MAX_ACCEPT_BYTES && !it.contains(char::is_control);
+    if let Some(accept) = header(original, "Accept").filter(is_plain) {
+        headers.insert("Accept", accept);
+    }
+    for (name, value) in trace_context(original).iter().flat_map(TraceContext::headers) {
+        headers.insert(name, value);
     }
     headers
 }

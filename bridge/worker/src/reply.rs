@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use crate::batch::Folded;
 use crate::caller::Caller;
+use crate::meter::Meter;
 use crate::presence::Presence;
 use crate::stream::Stream;
 use crate::whole::Whole;
@@ -41,6 +42,7 @@ pub(crate) struct Reply {
     pub presence: Presence,
     /// Held by the one choice that is building a large frame.
     pub bulk: Mutex<()>,
+    pub meter: Meter,
 }
 
 struct Progress {
@@ -50,7 +52,7 @@ struct Progress {
 }
 
 impl Reply {
-    pub fn new(nats: async_nats::Client, outlet: Outlet) -> Self {
+    pub fn new(nats: async_nats::Client, outlet: Outlet, meter: Meter) -> Self {
         Self {
             nats,
             streams: matches!(outlet, Outlet::Stream(_)),
@@ -59,6 +61,7 @@ impl Reply {
             replays: Semaphore::new(MAX_REPLAYS),
             presence: Presence::default(),
             bulk: Mutex::default(),
+            meter,
         }
     }
 
@@ -116,6 +119,7 @@ impl Reply {
         let mut progress = self.progress.lock().await;
         let now = Instant::now();
         progress.last_event = Some(now);
+        self.meter.note(&event, now);
         match &mut progress.outlet {
             Outlet::Stream(stream) => stream.send(event, now, &self.presence).await,
             Outlet::Whole(whole) => whole.send(event).await,
@@ -147,7 +151,9 @@ impl Reply {
         let mut progress = self.progress.lock().await;
         let Outlet::Stream(stream) = &mut progress.outlet else { return Ok(()) };
         asker.encoding = stream.caller.encoding;
-        match stream.redirect(from, &asker.address) {
+        let redirected = stream.redirect(from, &asker.address);
+        self.meter.note_replay(redirected.is_ok());
+        match redirected {
             Ok(()) => {
                 self.presence.come_back();
                 stream.replay(from, &self.presence).await

@@ -1,10 +1,12 @@
 //! A worker's life: it serves, drains, and hands back what is left.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_nats::SubscribeError;
 use inferry_engine::Engine;
+use inferry_telemetry::Watched;
 use inferry_text::Model;
 use tokio::time::{sleep, timeout};
 
@@ -33,6 +35,11 @@ impl Worker {
         Ok(Self { inboxes: Inboxes::subscribe(&shared).await?, shared })
     }
 
+    /// For the `--metrics` port.
+    pub fn watched(&self) -> Arc<dyn Watched> {
+        self.shared.clone()
+    }
+
     /// Serves until a `signal`, then finishes its jobs. At the next one, or after the drain timeout,
     /// it ends them with a retryable error.
     pub async fn serve(mut self, mut signal: impl AsyncFnMut()) {
@@ -50,6 +57,7 @@ impl Worker {
         .await;
 
         drop(taking_rows);
+        shared.is_draining.store(true, Relaxed);
         tracing::info!(jobs = shared.jobs.len(), "draining");
         tokio::select! {
             _ = timeout(shared.config.drain_timeout, self.drain()) => {}

@@ -15,10 +15,11 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::Status;
 use tonic::codegen::BoxStream;
+use tonic::metadata::MetadataMap;
 use tonic::transport::ServerTlsConfig;
 use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Status};
 
 use crate::{Recording, patiently};
 
@@ -133,6 +134,7 @@ impl ScriptedEngine {
 /// One `Generate` call. Dropping it ends the stream with the status OK.
 pub struct Call {
     pub bytes: Vec<u8>,
+    pub metadata: MetadataMap,
     /// Read from `bytes`, if the protocol is vLLM's `VllmEngine`.
     pub request: GenerateRequest,
     responses: mpsc::UnboundedSender<Result<Vec<u8>, Status>>,
@@ -213,7 +215,7 @@ pub(crate) struct Router {
 }
 
 impl Router {
-    pub fn respond(&self, path: &str, request: &[u8]) -> BoxStream<Vec<u8>> {
+    pub fn respond(&self, path: &str, request: Request<Vec<u8>>) -> BoxStream<Vec<u8>> {
         let (responses, stream) = mpsc::unbounded_channel();
         let (script, method) = (self.script.lock().unwrap(), path.trim_start_matches('/'));
         let messages = match (script.replies.get(method), &script.tokenizer) {
@@ -223,9 +225,10 @@ impl Router {
                 archive_chunks(files).into_iter().map(Ok).collect()
             }
             _ if method == script.generate => {
-                let (bytes, request) =
-                    (request.to_vec(), GenerateRequest::decode(request).unwrap_or_default());
-                let _ = self.calls.send(Call { bytes, request, responses: responses.clone() });
+                let (metadata, _, bytes) = request.into_parts();
+                let request = GenerateRequest::decode(&*bytes).unwrap_or_default();
+                let responses = responses.clone();
+                let _ = self.calls.send(Call { bytes, metadata, request, responses });
                 Vec::new()
             }
             _ => vec![Err(Status::unimplemented(path))],

@@ -39,7 +39,7 @@ impl tonic::server::ServerStreamingService<Vec<u8>> for Method {
     type Future = std::future::Ready<Result<tonic::Response<Self::ResponseStream>, Status>>;
 
     fn call(&mut self, request: tonic::Request<Vec<u8>>) -> Self::Future {
-        std::future::ready(Ok(self.router.respond(&self.path, request.get_ref()).into()))
+        std::future::ready(Ok(self.router.respond(&self.path, request).into()))
     }
 }
 

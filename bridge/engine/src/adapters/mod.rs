@@ -60,6 +60,16 @@ pub(crate) enum Role {
     Decode,
 }
 
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Whole => "whole",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+        }
+    }
+}
+
 /// A call's part in an answer.
 #[derive(Clone)]
 pub(crate) enum Part {

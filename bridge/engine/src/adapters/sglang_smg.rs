@@ -61,6 +61,7 @@ impl Adapter for SglangSmg {
         let request = request(generation, part, &self.profile.info.eos_token_ids);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
         let mut chunks_had_states = false;
+        let request = stream::traced(request, generation);
         let steps = stream::steps(async move { client.generate(request).await }, move |response| {
             let mut step = step(response, &asked)?;
             if step.finish.is_some() && chunks_had_states {
@@ -87,7 +88,8 @@ impl Adapter for SglangSmg {
 }
 
 fn request(generation: &Generation, part: Part, known_eos: &[u32]) -> GenerateRequest {
-    let Generation { prompt: _, max_tokens, min_tokens, seed: _, ref sampling } = *generation;
+    let Generation { prompt: _, max_tokens, min_tokens, seed: _, ref sampling, trace: _ } =
+        *generation;
     let Sampling {
         temperature,
         top_p,

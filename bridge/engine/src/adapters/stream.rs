@@ -1,8 +1,19 @@
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future};
-use inferry_generation::Step;
-use tonic::{Response, Status, Streaming};
+use inferry_generation::{Generation, Step};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::{EngineError, Steps};
+
+/// The request, with the call's trace context as its metadata.
+pub(super) fn traced<T>(message: T, generation: &Generation) -> Request<T> {
+    let mut request = Request::new(message);
+    for (name, value) in generation.trace.iter().flat_map(|trace| trace.headers()) {
+        if let Ok(value) = value.parse() {
+            request.metadata_mut().insert(name, value);
+        }
+    }
+    request
+}
 
 /// A gRPC call's messages, each read as a step.
 pub(super) fn steps<T: Send + 'static>(

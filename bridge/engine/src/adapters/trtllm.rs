@@ -51,6 +51,7 @@ impl Adapter for Trtllm {
     fn call(&self, generation: &Generation, _: Part) -> Steps {
         let request = request(generation, self.bias_length);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
+        let request = stream::traced(request, generation);
         let steps = stream::steps(async move { client.generate(request).await }, move |response| {
             step(response, &asked)
         });
@@ -67,7 +68,8 @@ impl Adapter for Trtllm {
 }
 
 fn request(generation: &Generation, bias_length: Option<u32>) -> GenerateRequest {
-    let Generation { prompt: _, max_tokens, min_tokens, seed, ref sampling } = *generation;
+    let Generation { prompt: _, max_tokens, min_tokens, seed, ref sampling, trace: _ } =
+        *generation;
     let Sampling {
         temperature,
         top_p,

@@ -46,6 +46,7 @@ impl Adapter for VllmNative {
         let client = InferenceClient::new(self.channel.clone());
         let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (asked, mut has_begun) = (generation.sampling.clone(), false);
+        let request = stream::traced(request, generation);
         stream::steps(async move { client.generate_stream(request).await }, move |response| {
             let step = step(response, &asked, &part)?;
             if !has_begun {
@@ -62,7 +63,8 @@ impl Adapter for VllmNative {
 }
 
 fn request(generation: &Generation, part: &Part) -> GenerateRequest {
-    let Generation { ref prompt, max_tokens, min_tokens, seed, ref sampling } = *generation;
+    let Generation { ref prompt, max_tokens, min_tokens, seed, ref sampling, trace: _ } =
+        *generation;
     let Sampling {
         temperature,
         top_p,

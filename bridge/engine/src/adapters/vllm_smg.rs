@@ -42,6 +42,7 @@ impl Adapter for VllmSmg {
     fn call(&self, generation: &Generation, part: Part) -> Steps {
         let request = request(generation, &part, &self.profile.info.eos_token_ids);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
+        let request = stream::traced(request, generation);
         stream::steps(async move { client.generate(request).await }, move |response| {
             step(response, &asked, &part)
         })
@@ -58,7 +59,8 @@ impl Adapter for VllmSmg {
 }
 
 fn request(generation: &Generation, part: &Part, known_eos: &[u32]) -> GenerateRequest {
-    let Generation { prompt: _, max_tokens, min_tokens, seed, ref sampling } = *generation;
+    let Generation { prompt: _, max_tokens, min_tokens, seed, ref sampling, trace: _ } =
+        *generation;
     let Sampling {
         temperature,
         top_p,

@@ -43,6 +43,12 @@ pub struct LoadError {
 }
 
 impl LoadError {
+    pub(crate) const TEMPLATE: &str = "the chat template";
+
+    pub fn is_of_template(&self) -> bool {
+        self.file == Self::TEMPLATE
+    }
+
     pub(crate) fn new(file: &'static str, problem: impl ToString) -> Self {
         Self { file, problem: problem.to_string() }
     }

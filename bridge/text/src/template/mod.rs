@@ -75,7 +75,7 @@ pub(crate) struct ChatTemplate {
 
 impl ChatTemplate {
     fn new(source: &str, special_tokens: SpecialTokens) -> Result<Self, LoadError> {
-        let broken = |error| LoadError::new("the chat template", error);
+        let broken = |error| LoadError::new(LoadError::TEMPLATE, error);
         let environment = python::environment(NAME, source).map_err(broken)?;
         let variables = environment.get_template(NAME).map_err(broken)?.undeclared_variables(false);
         let mut template =

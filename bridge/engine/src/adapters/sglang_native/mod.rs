@@ -52,6 +52,7 @@ impl Adapter for SglangNative {
     fn call(&self, generation: &Generation, part: Part) -> Steps {
         let (mut client, request) = (self.client.clone(), request(generation, part));
         let mut reader = Reader::new(generation.sampling.clone(), self.is_incremental);
+        let request = stream::traced(request, generation);
         stream::steps(async move { client.generate(request).await }, move |item| reader.step(item))
     }
 
@@ -67,7 +68,8 @@ impl Adapter for SglangNative {
 }
 
 fn request(generation: &Generation, part: Part) -> GenerateRequest {
-    let Generation { ref prompt, max_tokens, min_tokens, seed, ref sampling } = *generation;
+    let Generation { ref prompt, max_tokens, min_tokens, seed, ref sampling, trace: _ } =
+        *generation;
     let Sampling {
         temperature,
         top_p,
