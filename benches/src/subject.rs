@@ -15,6 +15,8 @@ use crate::usage::Usage;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
+const METRICS: [&str; 2] = ["--metrics", "127.0.0.1:0"];
+
 #[derive(Clone, Copy)]
 pub enum Kind {
     /// Without gateways, it is called over NATS. The workers share the engines evenly.
@@ -89,12 +91,12 @@ impl Subject {
         for engines in self.engines.chunks(self.engines.len() / workers) {
             let engines = Vec::from_iter(engines.iter().map(|it| format!("http://{}", it.address)));
             let usual = ["--engine", &engines.join(","), "--tokenizer", &bench.tokenizer];
-            let flags = [&usual, flags, &["--max-concurrency", "10000"]].concat();
+            let flags = [&usual, flags, &["--max-concurrency", "10000"], &METRICS].concat();
             self.processes.push(("worker", bus.worker(program, &flags).await));
         }
         for _ in 0..gateways {
             let address = format!("127.0.0.1:{}", free_port()?);
-            let flags = ["gateway", "--nats", &url, "--listen", &address];
+            let flags = [&["gateway", "--nats", &url, "--listen", &address][..], &METRICS].concat();
             self.processes.push(("gateway", Process::spawn(program, &flags)));
             self.addresses.push(Address::Http(format!("http://{address}")));
         }

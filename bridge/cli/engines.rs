@@ -45,10 +45,10 @@ fn backend(name: &str) -> Result<Backend, String> {
 }
 
 impl EngineFlags {
-    pub fn engines(self) -> anyhow::Result<Engines> {
-        let read = |path: PathBuf| {
+    pub fn engines(&self) -> anyhow::Result<Engines> {
+        let read = |path: &PathBuf| {
             let pem =
-                std::fs::read_to_string(&path).with_context(|| format!("--engine-ca {path:?}"))?;
+                std::fs::read_to_string(path).with_context(|| format!("--engine-ca {path:?}"))?;
             ensure!(
                 pem.contains("BEGIN CERTIFICATE"),
                 "--engine-ca {path:?} holds no PEM certificate"
@@ -56,10 +56,10 @@ impl EngineFlags {
             Ok(pem.into_bytes())
         };
         Ok(Engines::new(Options {
-            engines: self.engine,
-            prefills: self.prefill,
-            protocols: self.backend.map(|backend| backend.0).unwrap_or_default(),
-            ca: self.engine_ca.map(read).transpose()?,
+            engines: self.engine.clone(),
+            prefills: self.prefill.clone(),
+            protocols: self.backend.clone().map(|backend| backend.0).unwrap_or_default(),
+            ca: self.engine_ca.as_ref().map(read).transpose()?,
         })?)
     }
 }

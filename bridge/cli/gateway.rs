@@ -6,9 +6,11 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::value_parser;
 use inferry_gateway::{Config, Gateway};
+use inferry_telemetry::Exporter;
 
 use crate::bus::Bus;
 use crate::signals::Signals;
+use crate::telemetry::{MetricsFlag, address};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,6 +35,8 @@ pub struct Args {
     /// After SIGTERM, how long open requests may take to finish
     #[arg(long, env = "INFERRY_DRAIN_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
     drain_timeout: u32,
+    #[command(flatten)]
+    metrics: MetricsFlag,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -40,6 +44,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Not a value parser, whose error would print the key.
     let api_keys: Vec<_> = args.api_key.iter().map(|key| key.trim().to_owned()).collect();
     anyhow::ensure!(!api_keys.iter().any(String::is_empty), "--api-key: a key can't be empty");
+    let _spans = Exporter::from_env("inferry-gateway")?;
+    let monitor = args.metrics.serve("gateway").await?;
     // Each client takes a file, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let listener = inferry_gateway::listen(args.listen)
@@ -55,6 +61,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         client_timeout: Duration::from_secs(args.client_timeout.into()),
         drain_timeout: Duration::from_secs(args.drain_timeout.into()),
     });
+    monitor.watch(gateway.clone());
     let connect = async {
         gateway.attach(args.bus.wait().await?);
         tracing::info!("ready");
@@ -64,13 +71,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         () = Arc::clone(&gateway).serve(listener, async || signals.next().await) => Ok(ExitCode::SUCCESS),
         failure = connect => failure,
     }
-}
-
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let found = std::net::ToSocketAddrs::to_socket_addrs(text).ok();
-    // `localhost` has two, and clients try IPv4 most.
-    let first = found.and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
-    first.ok_or("expected HOST:PORT, such as 127.0.0.1:8080")
 }
 
 fn origin(text: &str) -> Result<String, &'static str> {

@@ -6,12 +6,14 @@ mod batch_report;
 mod bus;
 #[cfg(feature = "demo")]
 mod demo;
+mod doctor;
 mod engines;
 mod gateway;
 mod logs;
 mod model;
 mod parsers;
 mod signals;
+mod status;
 mod telemetry;
 mod terminal;
 mod worker;
@@ -47,6 +49,10 @@ enum Command {
     /// Run a file of jobs durably, through JetStream
     #[command(subcommand)]
     Batch(batch::Command),
+    /// Show the fleet's models, workers, engines, load and errors
+    Status(status::Args),
+    /// Check all that a worker with these flags needs, and say how to mend what fails
+    Doctor(worker::Args),
     /// Run NATS, a worker and a small model on this machine, and ask it a question
     #[cfg(feature = "demo")]
     Demo(demo::Args),
@@ -77,6 +83,8 @@ fn run(command: Command, logs: &Logs) -> anyhow::Result<ExitCode> {
             Command::Gateway(args) => gateway::run(args).await,
             Command::Ask(args) => ask::run(args).await,
             Command::Batch(command) => batch::run(command).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
             #[cfg(feature = "demo")]
             Command::Demo(args) => demo::run(args).await,
             Command::Completions { shell } => completions(shell),

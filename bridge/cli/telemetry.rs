@@ -11,7 +11,7 @@ use tokio::net::TcpListener;
 pub struct MetricsFlag {
     /// Serve /metrics, /health and /ready here, such as 127.0.0.1:9464 [default: nowhere]
     #[arg(long, env = "INFERRY_METRICS", value_name = "ADDR", value_parser = address)]
-    metrics: Option<SocketAddr>,
+    pub metrics: Option<SocketAddr>,
 }
 
 impl MetricsFlag {

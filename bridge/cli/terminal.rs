@@ -18,6 +18,11 @@ pub fn note(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", escape_controls(text));
 }
 
+/// For a line or a table's cell, whose layout the text must not break.
+pub fn one_line(text: &str) -> String {
+    escape_controls(text).replace('\n', "\\n").replace('\t', "\\t")
+}
+
 fn escape_controls(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {

@@ -23,7 +23,7 @@ pub struct Args {
     #[command(flatten)]
     pub model: ModelFlags,
     #[command(flatten)]
-    metrics: MetricsFlag,
+    pub metrics: MetricsFlag,
     /// The most engine calls at once
     #[arg(long, env = "INFERRY_MAX_CONCURRENCY", value_name = "N", default_value_t = 256)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -34,7 +34,7 @@ pub struct Args {
     /// Fail a job whose engine sends no token for this long
     #[arg(long, env = "INFERRY_ENGINE_TIMEOUT", value_name = "SECONDS", default_value_t = 120)]
     #[arg(value_parser = value_parser!(u64).range(1..))]
-    engine_timeout: u64,
+    pub engine_timeout: u64,
     /// After SIGTERM, how long running jobs may take to finish
     #[arg(long, env = "INFERRY_DRAIN_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
     drain_timeout: u32,

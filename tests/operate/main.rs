@@ -2,8 +2,14 @@
 
 #![cfg(test)]
 
+mod collector;
+mod doctor;
+mod gateway;
 mod logs;
 mod metrics;
+mod prometheus;
+mod site;
+mod status;
 mod traces;
 
 use std::time::Duration;
@@ -11,6 +17,7 @@ use std::time::Duration;
 use inferry_proto::vllm_smg::ModelInfo;
 use inferry_testkit::{Bus, Inbox, Process, Script, ScriptedEngine, Toy, patiently};
 use serde_json::{Value, json};
+use site::Site;
 
 const INFERRY: &str = env!("CARGO_BIN_EXE_inferry");
 const MODEL: &str = "acme/Toy-2.5";
@@ -102,8 +109,10 @@ impl Port {
     /// The sum of the series that have this name and these labels, as in `name label="value"`.
     async fn sum(&self, query: &str) -> Option<f64> {
         let (name, labels) = query.split_once(' ').unwrap_or((query, ""));
-        let (start, text) = (format!("inferry_{name}{{"), self.get("/metrics").await.1);
-        let lines = text.lines().filter(|line| line.starts_with(&start));
+        let (start, text) = (format!("inferry_{name}"), self.get("/metrics").await.1);
+        let lines = text.lines().filter(|line| {
+            line.strip_prefix(&start).is_some_and(|rest| rest.starts_with(['{', ' ']))
+        });
         let lines = lines.filter(|line| labels.split(' ').all(|label| line.contains(label)));
         lines
             .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())

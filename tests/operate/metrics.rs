@@ -1,6 +1,7 @@
 //! A worker's `--metrics` port.
 
 use inferry_local::NatsServer;
+use inferry_proto::smg::Health;
 use inferry_proto::vllm_smg::Complete;
 use inferry_proto::vllm_smg::generate_response::Response;
 use inferry_testkit::{chunk, spare_port};
@@ -32,7 +33,7 @@ async fn a_worker_lives_from_its_start_and_is_ready_only_while_it_can_serve() {
     port.until_ready_says(503, "no NATS server").await;
     let bus = Bus::on(start_nats().await).await;
     bus.reach(&mut worker).await;
-    engine.set_script(Script::of("another/Service"));
+    engine.set_script(script().with("vllm.grpc.engine.VllmEngine/HealthCheck", &Health::default()));
     port.until_ready_says(503, "no healthy engine").await;
     port.shows(&[("ready", 0), ("engine_up", 0)]).await;
     engine.set_script(script());
@@ -85,7 +86,7 @@ async fn jobs_and_tokens_are_counted_as_they_go() {
         cached_tokens: 2,
         ..Complete::default()
     }));
-    let cached = first.rest().await.pop().unwrap()["usage"]["cached_tokens"].as_u64().unwrap();
+    first.rest().await;
 
     let (start, _call) = (second.frame().await, node.engine.next_call().await);
     control(&start, json!({"op": "cancel"})).await;
@@ -102,7 +103,7 @@ async fn jobs_and_tokens_are_counted_as_they_go() {
         (r#"jobs_total outcome="engine_failed" code="502""#, 1),
         ("jobs_total", 4),
         ("prompt_tokens_total", 6),
-        ("cached_tokens_total", cached as u32),
+        ("cached_tokens_total", 2),
         ("completion_tokens_total", 4),
         ("continuations_total", 1),
         (r#"replays_total outcome="served""#, 1),

@@ -14,7 +14,7 @@ use inferry_schemas::Subjects;
 
 use access::Access;
 use context::Context;
-use failure::Unreachable;
+pub use failure::Unreachable;
 
 /// At `trace`, async-nats logs the credentials that it sends.
 pub const NO_WIRE_LOG: &str = "async_nats::connection=off";
@@ -44,6 +44,21 @@ impl Bus {
     /// Tries each server once.
     pub async fn connect(&self) -> anyhow::Result<Client> {
         let (servers, options) = self.settings()?;
+        self.attempt(&servers, options).await
+    }
+
+    /// The same, and what the server complains of goes to `hear` in place of the log.
+    pub async fn connect_and_hear(
+        &self,
+        hear: impl Fn(String) + Send + Sync + 'static,
+    ) -> anyhow::Result<Client> {
+        let (servers, options) = self.settings()?;
+        let options = options.event_callback(move |event| {
+            if let Event::ServerError(complaint) = event {
+                hear(complaint.to_string());
+            }
+            std::future::ready(())
+        });
         self.attempt(&servers, options).await
     }
 

@@ -71,7 +71,7 @@ pub struct Client {
     patience: Duration,
     admission_patience: Duration,
     reconnects: Arc<Reconnects>,
-    trace: Option<TraceContext>,
+    trace: Option<Arc<TraceContext>>,
 }
 
 impl Client {
@@ -148,7 +148,7 @@ impl Client {
     /// ```
     #[must_use]
     pub fn with_trace(self, trace: Option<TraceContext>) -> Self {
-        Self { trace, ..self }
+        Self { trace: trace.map(Arc::new), ..self }
     }
 
     /// Submits a job and streams its frames, whatever its `stream` field says.

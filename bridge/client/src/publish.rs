@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_nats::{HeaderMap, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use inferry_schemas::{Event, Part, TraceContext, max_body_bytes};
+use inferry_schemas::{Event, Part, max_body_bytes};
 use tokio::time::timeout;
 
 use crate::{Client, Error};
@@ -48,7 +48,7 @@ impl Client {
         if self.encoding != Default::default() {
             headers.insert("Accept", self.encoding.media_type());
         }
-        for (name, value) in self.trace.iter().flat_map(TraceContext::headers) {
+        for (name, value) in self.trace.iter().flat_map(|trace| trace.headers()) {
             headers.insert(name, value);
         }
         let (address, inbox) = self.inbox().await?;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{StreamExt, future};
 use inferry_generation::EngineInfo;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
@@ -13,7 +13,7 @@ use crate::adapters::{Adapter, Profile, Role};
 use crate::expectation::{Expectation, check_role};
 use crate::member::Member;
 use crate::router::Router;
-use crate::{Engine, EngineError, Protocol, SetupError, channel};
+use crate::{Engine, EngineError, Protocol, Server, SetupError, channel};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// Once there are enough servers to start with, how long the others have to answer.
@@ -61,6 +61,20 @@ impl Engines {
         };
         let protocols = if protocols.is_empty() { Protocol::ALL.to_vec() } else { protocols };
         Ok(Self { members: roles.map(member).collect::<Result<_, _>>()?, protocols })
+    }
+
+    /// Asks each server what it is, once.
+    pub async fn examine(&self) -> Vec<(Server, Result<EngineInfo, EngineError>)> {
+        let examine = async |member: &Arc<Member>| {
+            let found = member.detect(&self.protocols).await;
+            let protocol = found.as_ref().ok().map(|adapter| adapter.profile().protocol);
+            let info = found.and_then(|adapter| {
+                check_role(adapter.profile(), member.role).map_err(EngineError::Nonsense)?;
+                Ok(adapter.profile().info.clone())
+            });
+            (Server { protocol, ..member.describe() }, info)
+        };
+        future::join_all(self.members.iter().map(examine)).await
     }
 
     /// Waits until a server of each role is up.

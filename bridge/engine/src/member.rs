@@ -10,7 +10,7 @@ use tonic::transport::Endpoint;
 
 use crate::adapters::{Adapter, Profile, Role};
 use crate::affinity::Seen;
-use crate::{EngineError, Protocol};
+use crate::{EngineError, Protocol, Server};
 
 const DETECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
@@ -42,6 +42,15 @@ impl Member {
 
     pub fn adapter(&self) -> Option<Arc<dyn Adapter>> {
         self.slot().clone()
+    }
+
+    pub fn describe(&self) -> Server {
+        Server {
+            url: self.url.clone(),
+            role: self.role.name(),
+            protocol: self.adapter().map(|adapter| adapter.profile().protocol),
+            calls: self.calls.load(Relaxed),
+        }
     }
 
     /// The prompts that its cache is taken to hold.

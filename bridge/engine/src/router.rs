@@ -52,13 +52,7 @@ impl Engine for Router {
     }
 
     fn servers(&self) -> Vec<Server> {
-        let server = |member: &Arc<Member>| Server {
-            url: member.url.clone(),
-            role: member.role.name(),
-            protocol: member.adapter().map(|adapter| adapter.profile().protocol),
-            calls: member.calls.load(Relaxed),
-        };
-        self.pool.members.iter().map(server).collect()
+        self.pool.members.iter().map(|member| member.describe()).collect()
     }
 
     fn generate(&self, generation: Generation) -> Steps {

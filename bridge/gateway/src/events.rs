@@ -19,6 +19,7 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::exchange::{Exchange, stopping};
 use crate::fleet;
+use crate::meter::Meter;
 
 /// A keep-alive goes out at each tick with nothing since the last, so no token resets a timer.
 const TICK: Duration = Duration::from_secs(2);
@@ -57,6 +58,7 @@ impl Source {
         &mut self,
         context: &mut Context,
         out: &mut Vec<u8>,
+        meter: &mut Meter,
     ) -> Result<Option<Usage>, JobError> {
         if let Some(start) = self.start.take() {
             self.response.event(&start, out)?;
@@ -68,8 +70,10 @@ impl Source {
             let event = next.ok_or_else(cut)?.map_err(fleet::failure)?.event;
             out.reserve(CHUNK_BYTES);
             self.response.event(&event, out)?;
-            if let Event::Done(done) = event {
-                return Ok(Some(done.usage));
+            match event {
+                Event::Delta(_) => meter.note_token(),
+                Event::Done(done) => return Ok(Some(done.usage)),
+                _ => {}
             }
         }
         Ok(None)
@@ -89,7 +93,7 @@ impl Body for Events {
         let mut out = Vec::new();
         let outcome = match this.stopping.as_mut().poll(context) {
             Poll::Ready(()) => Some(Err(stopping())),
-            Poll::Pending => source.write(context, &mut out).transpose(),
+            Poll::Pending => source.write(context, &mut out, &mut this.exchange.meter).transpose(),
         };
         if let Some(Err(error)) = &outcome {
             source.response.error(error, &mut out);

@@ -1,7 +1,6 @@
 //! One request, from its head to the last byte of its response.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
@@ -9,11 +8,12 @@ use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use inferry_api::{anthropic, http_error, openai};
-use inferry_client::schemas::{JobError, Usage};
+use inferry_client::schemas::{JobError, TraceContext, Usage};
 
 use crate::Gateway;
 use crate::events::Events;
 use crate::handlers::{self, Reply};
+use crate::meter::Meter;
 use crate::route::Route;
 use crate::upload::Held;
 
@@ -24,7 +24,7 @@ pub(crate) type Body = Either<Full<Bytes>, Events>;
 /// What is known of a request. It is dropped when the request ends, however that happens.
 pub(crate) struct Exchange {
     id: HeaderValue,
-    begun: Instant,
+    pub meter: Meter,
     pub route: Route,
     pub speaks_anthropic: bool,
     /// Both are set once a worker has taken the job.
@@ -36,7 +36,7 @@ pub(crate) struct Exchange {
 }
 
 pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -> Response<Body> {
-    let mut exchange = Exchange::begin(&request);
+    let mut exchange = Exchange::begin(&gateway, &request);
     let mut headers = gateway.access.cors(request.headers());
     // OpenAI's SDKs read the first, and Anthropic's the second.
     headers.insert("x-request-id", exchange.id.clone());
@@ -52,10 +52,12 @@ pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -
             headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
             // Or nginx holds the events back.
             headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+            exchange.meter.note_status(StatusCode::OK);
             let events = Events::new(frames, exchange, gateway.stopping.clone());
             (StatusCode::OK, "text/event-stream; charset=utf-8", Either::Right(events))
         }
         Ok(Reply::Json(json)) => {
+            exchange.meter.note_status(StatusCode::OK);
             exchange.outcome.get_or_insert(Ok(Usage::default()));
             (StatusCode::OK, "application/json", Either::Left(json.into()))
         }
@@ -65,6 +67,7 @@ pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -
                 true => anthropic::error(&error),
                 false => openai::error(&error),
             };
+            exchange.meter.note_status(status);
             exchange.outcome = Some(Err(error));
             (status, "application/json", Either::Left(json.to_string().into()))
         }
@@ -95,7 +98,7 @@ fn status_of(error: &JobError, route: Route, headers: &mut HeaderMap) -> StatusC
 }
 
 impl Exchange {
-    fn begin(request: &Request<Incoming>) -> Self {
+    fn begin(gateway: &Gateway, request: &Request<Incoming>) -> Self {
         let (route, headers) = (Route::of(request.uri().path()), request.headers());
         let speaks_anthropic = match route {
             Route::Messages | Route::CountTokens => true,
@@ -104,7 +107,7 @@ impl Exchange {
         };
         Self {
             id: request_id(headers),
-            begun: Instant::now(),
+            meter: Meter::new(&gateway.counts, route, request.method(), headers),
             route,
             speaks_anthropic,
             model: None,
@@ -119,7 +122,9 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let (request, route) = (self.id.to_str().unwrap_or_default(), self.route.name());
         let (model, job) = (self.model.as_deref(), self.job_id.as_deref());
-        let ms = self.begun.elapsed().as_millis();
+        self.meter.close(model, job, self.outcome.as_ref());
+        let ms = self.meter.begun.elapsed().as_millis() as u64;
+        let trace_id = self.meter.trace().map(TraceContext::trace_id);
         // Not an error's message, which may quote the prompt.
         match &self.outcome {
             Some(Ok(Usage { prompt_tokens, completion_tokens, .. })) => {
@@ -128,6 +133,7 @@ impl Drop for Exchange {
                     route,
                     model,
                     job,
+                    trace_id,
                     prompt_tokens,
                     completion_tokens,
                     ms,
@@ -135,12 +141,12 @@ impl Drop for Exchange {
                 );
             }
             Some(Err(JobError { code: code @ 500.., kind, .. })) if self.route != Route::Ready => {
-                tracing::warn!(request, route, model, job, code, kind, ms, "failed");
+                tracing::warn!(request, route, model, job, trace_id, code, kind, ms, "failed");
             }
             Some(Err(JobError { code, kind, .. })) => {
-                tracing::debug!(request, route, code, kind, ms, "refused");
+                tracing::debug!(request, route, trace_id, code, kind, ms, "refused");
             }
-            None => tracing::debug!(request, route, model, job, ms, "hung up"),
+            None => tracing::debug!(request, route, model, job, trace_id, ms, "hung up"),
         }
     }
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use inferry_api::http_error;
 use inferry_client::async_nats::connection::State;
-use inferry_client::schemas::{Encoding, ErrorKind, Event, Job, JobError, ServedModel, Start};
+use inferry_client::schemas::{
+    Encoding, ErrorKind, Event, Job, JobError, ServedModel, Start, TraceContext,
+};
 use inferry_client::{Client, Error, Frames};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -42,9 +44,14 @@ impl Fleet {
     }
 
     /// Submits a job, and returns once a worker has admitted it.
-    pub async fn start(&self, model: &str, job: &Job) -> Result<(Start, Frames), JobError> {
+    pub async fn start(
+        &self,
+        model: &str,
+        job: &Job,
+        trace: Option<&TraceContext>,
+    ) -> Result<(Start, Frames), JobError> {
         let started = self.ask(model, |client| async move {
-            let mut frames = client.stream(model, job).await?;
+            let mut frames = client.clone().with_trace(trace.cloned()).stream(model, job).await?;
             match frames.try_next().await?.map(|frame| frame.event) {
                 Some(Event::Start(start)) => Ok((start, frames)),
                 _ => Err(Error::Protocol("the first frame is no `start`".into())),

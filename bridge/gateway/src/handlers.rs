@@ -105,7 +105,7 @@ async fn generate(
     exchange: &mut Exchange,
 ) -> Result<Reply, JobError> {
     let api::Request { model, job, stream, response } = request;
-    let (start, frames) = gateway.fleet.start(&model, &job).await?;
+    let (start, frames) = gateway.fleet.start(&model, &job, exchange.meter.trace()).await?;
     (exchange.model, exchange.job_id) = (Some(model), Some(start.id.clone()));
     exchange.body.drop_parsed(job);
     if stream {

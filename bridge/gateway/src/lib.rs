@@ -6,6 +6,7 @@ mod events;
 mod exchange;
 mod fleet;
 mod handlers;
+mod meter;
 mod route;
 mod server;
 mod socket;
@@ -20,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use access::Access;
 use fleet::Fleet;
+use meter::Counts;
 pub use server::listen;
 use upload::Uploads;
 
@@ -51,6 +53,7 @@ pub struct Gateway {
     access: Access,
     fleet: Fleet,
     uploads: Uploads,
+    counts: Arc<Counts>,
     /// Fires when no more requests are taken.
     draining: CancellationToken,
     /// Fires when those that are left must end.
@@ -64,6 +67,7 @@ impl Gateway {
             access: Access::new(&config),
             fleet: Fleet::default(),
             uploads: Uploads::new(config.client_timeout),
+            counts: Arc::new(Counts::new()),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
             config,

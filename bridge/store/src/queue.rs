@@ -73,9 +73,14 @@ impl Queue {
 
     /// Whether every row has been taken and acknowledged. It fails before any worker has joined.
     pub async fn is_drained(&self) -> Result<bool, Error> {
+        Ok(self.backlog().await? == 0)
+    }
+
+    /// The rows that wait, or run somewhere.
+    pub async fn backlog(&self) -> Result<u64, Error> {
         let method = format!("CONSUMER.INFO.{}.{}", self.batch.stream, self.consumer);
         let consumer: Consumer = self.batch.store.api(&method, Value::Null).await?;
-        Ok(consumer.num_pending == 0 && consumer.num_ack_pending == 0)
+        Ok(consumer.num_pending.saturating_add(consumer.num_ack_pending))
     }
 
     /// At most `count` of the rows that wait now.

@@ -56,6 +56,11 @@ impl Exporter {
         let _ = TRACER.set(provider.tracer("inferry"));
         Ok(Some(Self(provider)))
     }
+
+    /// Sends what waits, and blocks for a few seconds at most.
+    pub fn flush(&self) -> Result<(), SettingError> {
+        self.0.force_flush().map_err(unusable)
+    }
 }
 
 impl Drop for Exporter {

@@ -195,7 +195,7 @@ fn duration(field: &str, ms: Option<i64>) -> Result<Option<Duration>, JobError> 
 }
 
 /// Of the highest level, so that a line has the job's id under any filter.
-pub(crate) fn log_span(kind: JobKind, meter: &Meter) -> Span {
+fn log_span(kind: JobKind, meter: &Meter) -> Span {
     let trace = meter.trace();
     let trace_id = trace.as_ref().map(TraceContext::trace_id);
     tracing::error_span!("job", kind = kind.as_str(), trace_id, id = tracing::field::Empty)

@@ -50,7 +50,7 @@ use peers::Peers;
 pub use serve::Worker;
 use uploads::Uploads;
 
-const QUEUE_GROUP: &str = "inferry";
+pub const QUEUE_GROUP: &str = "inferry";
 /// Answers to control messages, parts and peers that wait to be published. More are dropped.
 const MAX_ERRANDS: usize = 16_384;
 
@@ -112,6 +112,7 @@ struct Shared {
     affinity: Affinity,
     discovery: Discovery,
     counts: Arc<Counts>,
+    batches: Arc<batch::Sources>,
     is_draining: AtomicBool,
     jobs: TaskTracker,
     errands: TaskTracker,
@@ -135,6 +136,7 @@ impl Shared {
             affinity: Affinity::new(&config.subjects, &model, &id),
             discovery: Discovery::new(&id, &model, &config.subjects),
             counts: Arc::new(Counts::new(model.name())),
+            batches: Arc::default(),
             is_draining: false.into(),
             jobs: TaskTracker::new(),
             errands: TaskTracker::new(),

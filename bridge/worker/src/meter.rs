@@ -55,6 +55,13 @@ impl Meter {
         Self { counts, kind, arrived, state: state.into() }
     }
 
+    /// A batch's row counts as backlog, and not as a job that waits.
+    pub fn of_row(shared: &Shared, kind: JobKind) -> Self {
+        let meter = Self::new(shared, kind, Instant::now(), None);
+        meter.stop_waiting(&mut lock(&meter.state));
+        meter
+    }
+
     /// The parent of the job's engine calls.
     pub fn trace(&self) -> Option<TraceContext> {
         lock(&self.state).span.context().cloned()
@@ -89,6 +96,7 @@ impl Meter {
         match event {
             Event::Start(start) => {
                 self.stop_waiting(state);
+                state.step = Span::default();
                 counts.queue_time.observe(seconds(self.arrived));
                 counts.continuations.inc_by(state.is_continuation.into());
                 state.span.set_text("gen_ai.response.model", &start.model);
@@ -154,7 +162,6 @@ impl Meter {
     }
 
     fn stop_waiting(&self, state: &mut State) {
-        state.step = Span::default();
         if std::mem::take(&mut state.is_waiting) {
             self.counts.waiting.dec();
         }

@@ -115,6 +115,7 @@ impl Watched for Shared {
     }
 
     async fn metrics(&self) -> String {
+        let backlog = self.batches.backlog().await;
         let (load, now) = (Load::of(self), Metrics::labelled("model", self.model.name()));
         let is_connected = self.nats.connection_state() == State::Connected;
         let number = |value: usize| i64::try_from(value).unwrap_or(i64::MAX);
@@ -128,9 +129,12 @@ impl Watched for Shared {
             ),
             ("replay_bytes", load.replay_bytes, "Frames that are kept for replay."),
             ("nats_connected", is_connected.into(), "1 while there is a NATS server."),
-            ("batch_backlog_rows", 0, "Rows of this model's batches that no worker has finished."),
         ] {
             now.gauge(name, help).set(number(value));
+        }
+        if let Some(rows) = backlog {
+            let help = "Rows of this model's batches that no worker has finished.";
+            now.gauge("batch_backlog_rows", help).set(number(rows as usize));
         }
         let each_engine = |name, help| now.gauges(name, &["engine", "role"], help);
         let up = each_engine("engine_up", "1 while the engine is in service.");

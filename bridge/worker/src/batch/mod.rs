@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) use fold::Folded;
-use sources::Sources;
+pub(crate) use sources::Sources;
 
 use crate::{Shared, lock};
 
@@ -27,7 +27,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// What the rows of a worker share.
 struct Rows {
     shared: Arc<Shared>,
-    sources: Sources,
+    sources: Arc<Sources>,
     draining: CancellationToken,
     /// Every row that this worker has taken and not yet finished or handed back.
     held: Mutex<HashSet<(BatchId, Row)>>,
@@ -46,7 +46,7 @@ pub(crate) fn start(shared: &Arc<Shared>) -> DropGuard {
     if shared.config.batch_slots() > 0 {
         let rows = Arc::new(Rows {
             shared: Arc::clone(shared),
-            sources: Sources::default(),
+            sources: Arc::clone(&shared.batches),
             draining: draining.clone(),
             held: Mutex::default(),
             held_bytes: Semaphore::new(MAX_HELD_BYTES),

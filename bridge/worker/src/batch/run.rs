@@ -13,6 +13,7 @@ use tracing::Instrument;
 
 use super::row::Claim;
 use super::{Folded, Rows};
+use crate::meter::Meter;
 use crate::reply::{Outlet, Reply};
 use crate::watch::Watch;
 use crate::{choices, job};
@@ -54,13 +55,15 @@ pub(super) async fn job(
     drop(lane);
 
     let span =
-        tracing::info_span!("job", kind = kind.as_str(), %batch, row, id = tracing::field::Empty);
+        tracing::error_span!("job", kind = kind.as_str(), %batch, row, id = tracing::field::Empty);
+    let meter = Meter::of_row(shared, kind);
     let (folded, answer) = Folded::new();
-    let reply = Arc::new(Reply::new(shared.nats.clone(), Outlet::Row(folded)));
+    let reply = Arc::new(Reply::new(shared.nats.clone(), Outlet::Row(folded), meter));
     let mut watch = Watch::new(shared, Arc::clone(&reply), Instant::now());
     let running = async {
         let (id, plan) = Box::pin(job::prepare(shared, kind, body, &mut watch)).await?;
         drop(preparing);
+        reply.meter.note_queued();
         let slot = timeout(SLOT_PATIENCE, shared.admission.spare_slot());
         let Some(Ok(slot)) = rows.draining.run_until_cancelled(slot).await else { return Ok(None) };
         drop(claim);

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::connection::State::Connected;
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use inferry_store::{BatchId, Error, Info, Queue, Store};
 use jiff::Timestamp;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Rows;
@@ -24,10 +24,12 @@ const LONGEST_LIST_PAUSE: Duration = Duration::from_secs(30);
 const LEAST_LIST_PAUSE: Duration = Duration::from_millis(50);
 const EMPTY_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
+/// A scrape waits for it.
+const BACKLOG_PATIENCE: Duration = Duration::from_secs(2);
 const CHECKS_AT_ONCE: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Sources {
+pub(crate) struct Sources {
     all: Mutex<HashMap<BatchId, Arc<Source>>>,
     /// Those with rows that wait, or that run somewhere and may come back.
     awake: Mutex<HashMap<BatchId, Arc<Source>>>,
@@ -76,9 +78,18 @@ impl Sources {
         !lock(&self.awake).is_empty()
     }
 
+    /// The rows that no worker has finished. `None` if JetStream does not tell in time.
+    pub async fn backlog(&self) -> Option<u64> {
+        let awake = Vec::from_iter(lock(&self.awake).values().cloned());
+        let counts = awake.into_iter().map(|source| async move { source.queue.backlog().await });
+        let counts = stream::iter(Vec::from_iter(counts)).buffer_unordered(CHECKS_AT_ONCE);
+        let sum = counts.try_fold(0, |sum, rows| std::future::ready(Ok(rows.saturating_add(sum))));
+        timeout(BACKLOG_PATIENCE, sum).await.ok()?.ok()
+    }
+
     /// The batch with the fewest rows here, and its part of the `room`. So batches share the slots
     /// evenly, however long their rows take.
-    pub fn next(&self, room: usize) -> Option<(Arc<Source>, usize)> {
+    pub(super) fn next(&self, room: usize) -> Option<(Arc<Source>, usize)> {
         let awake = lock(&self.awake);
         let ready: Vec<_> = (awake.values())
             .filter_map(|source| {
@@ -92,7 +103,7 @@ impl Sources {
     }
 
     /// Until it answers a check. Waiting for a stream that is down would hold up the others.
-    pub fn set_aside(&self, source: &Source) {
+    pub(super) fn set_aside(&self, source: &Source) {
         lock(&self.awake).remove(source.queue.batch().id());
         self.needs_listing.notify_one();
     }

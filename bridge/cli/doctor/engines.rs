@@ -1,0 +1,47 @@
+//! Each engine, asked once.
+
+use std::time::Duration;
+
+use inferry_engine::{Connected, EngineError};
+
+use super::{Report, within};
+use crate::engines::EngineFlags;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const NO_ANSWER: &str = "start the engine with its gRPC server on, as in `vllm serve --grpc`, \
+    wait until it has loaded its model, and give that port to --engine";
+
+/// Goes on with those that answer, if a worker would.
+pub async fn check(flags: &EngineFlags, report: &mut Report) -> Option<Connected> {
+    let engines = report.need("engine", flags.engines())?;
+    let findings = engines.examine().await;
+    for (server, outcome) in &findings {
+        let (url, protocol) = (&server.url, server.protocol.map_or("", |it| it.name()));
+        match outcome {
+            Ok(info) => {
+                let model = info.model.as_deref().unwrap_or("a model with no name");
+                let context = info.context_length;
+                let what = format!("serves {model}, with a context of {context} tokens");
+                report.pass("engine", format!("{url} speaks {protocol} and {what}"));
+            }
+            Err(EngineError::Unimplemented(problem)) => report.fail(
+                "engine",
+                format!("{url}: {problem}: check --backend, and that this is the engine's port"),
+            ),
+            Err(EngineError::Nonsense(problem)) => {
+                report.fail("engine", format!("{url}: {problem}"))
+            }
+            Err(error) => report.fail("engine", format!("{url}: {error}: {NO_ANSWER}")),
+        }
+    }
+    let has_role =
+        |role| findings.iter().any(|(server, found)| server.role == role && found.is_ok());
+    let is_unfit = |found: &Result<_, _>| {
+        matches!(found, Err(EngineError::Unimplemented(_) | EngineError::Nonsense(_)))
+    };
+    if findings.iter().any(|(server, found)| !has_role(server.role) || is_unfit(found)) {
+        return None;
+    }
+    let connect = async { Ok(engines.connect().await?) };
+    report.need("engine", within(PATIENCE, NO_ANSWER, connect).await)
+}

@@ -1,0 +1,122 @@
+//! What the server lets this user do. It tells only by refusing, so each subject is tried.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use inferry_schemas::{JobKind, Subjects};
+use inferry_worker::QUEUE_GROUP;
+use tokio::time::timeout;
+
+use super::Report;
+use super::nats::Connection;
+
+/// A name that no model and no worker has.
+const NOBODY: &str = "inferry-doctor";
+const ROUND_TRIP: Duration = Duration::from_secs(2);
+/// Complaints come by way of another task, a moment after the message that follows them.
+const LAST_COMPLAINT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Act {
+    Subscribe,
+    Publish,
+    /// `allow_responses` can stand in for it, and no trial shows that.
+    Reply,
+}
+
+/// Something that a worker does: a subject that stands for it, and the permission that it takes.
+struct Need(Act, String, String);
+
+/// Returns whether a worker has all that it must.
+pub async fn check(
+    bus: &mut Connection,
+    subjects: &Subjects,
+    model: Option<&str>,
+    report: &mut Report,
+) -> bool {
+    let nats = bus.client.nats().clone();
+    let model = model.unwrap_or(NOBODY);
+    let mut needs = needs(subjects, model, &nats.new_inbox());
+    for Need(act, subject, _) in &needs {
+        match act {
+            // Outside the workers' queue group, so that it takes no job from them.
+            Act::Subscribe => drop(nats.subscribe(subject.clone()).await),
+            _ => drop(nats.publish(subject.clone(), "".into()).await),
+        }
+    }
+    // A user may have job subjects only within the group. No job comes for this model.
+    let unserved = subjects.job(JobKind::Chat, NOBODY);
+    drop(nats.subscribe(unserved.clone()).await);
+    drop(nats.queue_subscribe(unserved.clone(), QUEUE_GROUP.to_owned()).await);
+    // The server answers in order, so its complaints come before this echo.
+    let echo = subjects.peer("doctor", NOBODY);
+    if let Ok(mut inbox) = nats.subscribe(echo.clone()).await {
+        let _ = nats.publish(echo, "".into()).await;
+        let _ = timeout(ROUND_TRIP, inbox.next()).await;
+    }
+    let mut complaints = Vec::new();
+    while let Ok(Some(complaint)) = timeout(LAST_COMPLAINT, bus.complaints.recv()).await {
+        complaints.push(complaint);
+    }
+
+    let is_refused = |text: &str| complaints.iter().any(|complaint| complaint.contains(text));
+    let plain = format!("Subscription to \"{unserved}\"");
+    if is_refused(&plain) && !is_refused(&format!("{plain} using queue")) {
+        let jobs = [JobKind::Chat, JobKind::Completion].map(|kind| subjects.job(kind, model));
+        needs.retain(|Need(_, subject, _)| !jobs.contains(subject));
+    }
+
+    let lacking = |wanted: Act| {
+        let verb = if wanted == Act::Subscribe { "Subscription" } else { "Publish" };
+        let is_refused = |subject| is_refused(&format!("{verb} to \"{subject}\""));
+        let needs =
+            needs.iter().filter(|Need(act, subject, _)| *act == wanted && is_refused(subject));
+        let permissions =
+            BTreeSet::from_iter(needs.map(|Need(.., permission)| permission.as_str()));
+        Some(Vec::from_iter(permissions).join(", ")).filter(|list| !list.is_empty())
+    };
+    let mut is_allowed = true;
+    for (act, verb) in [(Act::Subscribe, "subscribe to"), (Act::Publish, "publish on")] {
+        if let Some(list) = lacking(act) {
+            report.fail(
+                "permissions",
+                format!("in the server's settings, let this user {verb} {list}"),
+            );
+            is_allowed = false;
+        }
+    }
+    match lacking(Act::Reply) {
+        Some(list) => report.warn(
+            "permissions",
+            format!("answers to some callers may be lost: let this user publish on {list}"),
+        ),
+        None if is_allowed => report.pass("permissions", "this user may do all that a worker does"),
+        None => {}
+    }
+    is_allowed
+}
+
+fn needs(subjects: &Subjects, model: &str, inbox: &str) -> Vec<Need> {
+    let under = |rest| format!("{}.{rest}>", subjects.prefix());
+    let inboxes = inbox.rsplit_once('.').map_or(inbox, |(prefix, _)| prefix);
+    let own_inbox = format!("{inboxes}.> (or set --nats-inbox-prefix to one that it may)");
+    let public = [
+        subjects.job(JobKind::Chat, model),
+        subjects.job(JobKind::Completion, model),
+        subjects.control(NOBODY, "*"),
+        subjects.upload(NOBODY, "*"),
+        subjects.models(),
+    ];
+    let mut needs = Vec::from_iter(public.map(|it| Need(Act::Subscribe, it, under("v1."))));
+    needs.extend([
+        Need(Act::Subscribe, subjects.peer("worker", NOBODY) + ".>", under("peer.v1.")),
+        Need(Act::Subscribe, "$SRV.STATS.inferry".into(), "$SRV.>".into()),
+        Need(Act::Subscribe, inbox.to_owned(), own_inbox),
+        Need(Act::Publish, subjects.peer("spare", NOBODY), under("peer.v1.")),
+        Need(Act::Publish, subjects.upload(NOBODY, "none"), under("v1.upload.")),
+        Need(Act::Reply, format!("_INBOX.{NOBODY}"), "_INBOX.>".into()),
+        Need(Act::Reply, format!("_R_.{NOBODY}"), "_R_.>".into()),
+    ]);
+    needs
+}
