@@ -61,6 +61,8 @@ pub enum ErrorKind {
     CallerGone,
     /// The frames that a `replay` asks for are no longer kept.
     ReplayGone,
+    /// The engine sampled an id that the tokenizer does not have.
+    UndecodableToken,
 }
 
 impl ErrorKind {
@@ -82,6 +84,7 @@ impl ErrorKind {
             Self::LeaseLapsed => (408, "lease_lapsed"),
             Self::CallerGone => (408, "caller_gone"),
             Self::ReplayGone => (410, "replay_gone"),
+            Self::UndecodableToken => (502, "undecodable_token"),
         }
     }
 }

@@ -72,3 +72,22 @@ async fn failures_are_typed() {
     );
     assert!(matches!(answer(MODEL, &"x".repeat(32 << 20)).await, Err(Error::TooLarge { .. })));
 }
+
+#[tokio::test]
+async fn bad_ids_a_huge_answer_and_an_endless_name_each_end_in_an_error() {
+    let fleet = Fleet::start(&[]).await;
+    let (client, job) = (fleet.client(), Job::completion("x"));
+    let frames = client.stream(MODEL, &job).await.unwrap();
+    for _ in 0..2 {
+        fleet.engine.next_call().await.answer(&[97, 77_777], "stop");
+    }
+    assert!(matches!(frames.answer().await, Err(Error::Job(it)) if it.kind == "undecodable_token"));
+
+    let frames = client.stream(MODEL, &job).await.unwrap();
+    let call = fleet.engine.next_call().await;
+    assert!(matches!(frames.answer_within(9).await, Err(Error::Job(it)) if it.code == 413));
+    call.aborted().await;
+
+    assert!(matches!(client.answer(&"m".repeat(5000), &job).await, Err(Error::NoWorker { .. })));
+    fleet.assert_still_serves().await;
+}

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Poll, ready};
 
 use futures_util::Stream;
-use inferry_schemas::{Answer, Event, Fold, Frame, Start};
+use inferry_schemas::{Answer, ErrorKind, Event, Fold, Frame, JobError, Start};
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
@@ -68,18 +68,32 @@ impl Frames {
     ///
     /// # Errors
     /// If the job is refused or does not finish.
-    pub async fn answer(mut self) -> Result<Answer, Error> {
+    pub async fn answer(self) -> Result<Answer, Error> {
+        self.answer_within(usize::MAX).await
+    }
+
+    /// [`Self::answer`], for a frontend that must bound its memory.
+    ///
+    /// # Errors
+    /// Also a 413, once the encoded frames have more than `max_bytes`.
+    pub async fn answer_within(mut self, max_bytes: usize) -> Result<Answer, Error> {
         self.link.folds.store(!self.has_read_past_start, SeqCst);
-        let mut fold = self.new_fold();
+        let (mut fold, mut held) = (self.new_fold(), 0usize);
         while let Some(item) = std::future::poll_fn(|context| self.poll_item(context)).await {
             match item {
-                Item::Frame(frame, _) => {
+                Item::Frame(frame, bytes) => {
+                    held = held.saturating_add(bytes - size_of::<Frame>());
+                    if held > max_bytes {
+                        let message = format!("the answer is over {max_bytes} bytes: stream it");
+                        let error = JobError::new(ErrorKind::TooLarge, message);
+                        return Err(error.with_param("stream").into());
+                    }
                     if let Some(outcome) = fold.push(frame.event) {
                         return Ok(outcome?);
                     }
                 }
                 Item::Failure(error) => return Err(*error),
-                Item::Restart => fold = self.new_fold(),
+                Item::Restart => (fold, held) = (self.new_fold(), 0),
             }
         }
         Err(Error::protocol("the stream has already ended"))

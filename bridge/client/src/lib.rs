@@ -205,8 +205,9 @@ impl Client {
         self.nats.connection_state() == State::Connected
     }
 
-    /// Whether a worker that does not answer may just have lost the same server.
-    fn is_unsettled(&self) -> bool {
+    /// Whether the connection is down or only just back. A worker that does not answer may then have
+    /// lost the same server.
+    pub fn is_unsettled(&self) -> bool {
         !self.is_connected() || self.reconnects.is_recent()
     }
 }

@@ -12,6 +12,8 @@ use crate::{Client, Error};
 
 /// A larger message would hold up the others on its connection, even where the server allows it.
 const MAX_PART_BYTES: usize = 4 << 20;
+/// The server closes a connection that sends a line of over 4,096 bytes.
+const MAX_SUBJECT_BYTES: usize = 3072;
 /// For the connection to take a message, and for a worker to answer a part.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -44,6 +46,9 @@ impl Client {
 
     /// Publishes a body, and returns the subscription that gets its answers.
     pub(crate) async fn request(&self, subject: String, body: Bytes) -> Result<Subscriber, Error> {
+        if subject.len() > MAX_SUBJECT_BYTES {
+            return Err(Error::NoWorker { model: String::new() });
+        }
         let mut headers = HeaderMap::new();
         if self.encoding != Default::default() {
             headers.insert("Accept", self.encoding.media_type());

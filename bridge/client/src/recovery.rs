@@ -29,6 +29,7 @@ pub(crate) struct Recovery {
     /// From the job's `timeout_ms`, which covers all attempts.
     deadline: Option<Instant>,
     strikes: u32,
+    met_bad_token: bool,
     /// What ended the last attempt that had started.
     loss: Option<Error>,
     /// No sign of a worker for the model has been seen yet.
@@ -50,6 +51,7 @@ impl Recovery {
             body,
             deadline: timeout.filter(|&ms| ms > 0).map(|ms| now + Duration::from_millis(ms.into())),
             strikes: 0,
+            met_bad_token: false,
             loss: None,
             is_fresh: true,
         })
@@ -164,6 +166,12 @@ impl Recovery {
             && let Some(loss) = self.loss.take()
         {
             (self.body.can_continue, error) = (false, loss);
+        }
+        // A second one is no accident, and sampling past each would hide a wrong tokenizer.
+        if matches!(&error, Error::Job(error) if error.is(ErrorKind::UndecodableToken))
+            && std::mem::replace(&mut self.met_bad_token, true)
+        {
+            return Err(error);
         }
         if !error.is_passing() || self.strikes == MAX_STRIKES || !self.patience.spend() {
             return Err(error);

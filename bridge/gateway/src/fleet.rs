@@ -1,7 +1,6 @@
 //! The fleet, as an HTTP caller should meet it: refusals come promptly, and hiccups not at all.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
@@ -22,14 +21,12 @@ const SILENCE_PATIENCE: Duration = Duration::from_secs(15);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// Asking the fleet takes 200 ms, and a harness tokenizes thousands of texts one by one.
 const MODEL_LIST_LIFE: Duration = Duration::from_secs(10);
-/// The name goes into a subject, and NATS drops a connection that sends too long a one.
+/// A longer name is no model's, and is not worth a question.
 const MAX_MODEL_BYTES: usize = 512;
 
 #[derive(Default)]
 pub(crate) struct Fleet {
     client: OnceLock<Client>,
-    /// How often the connection has been made, and when that was first seen.
-    reconnect: Mutex<Option<(u64, Instant)>>,
     only_model: tokio::sync::Mutex<Option<(String, Instant)>>,
 }
 
@@ -84,7 +81,7 @@ impl Fleet {
             match error {
                 Error::Silent(_) | Error::Gap { .. } if waited < SILENCE_PATIENCE => {}
                 Error::Nats(_) if waited < OUTAGE_PATIENCE => {}
-                Error::NoWorker { .. } if self.has_just_reconnected(client) => {}
+                Error::NoWorker { .. } if waited < OUTAGE_PATIENCE && client.is_unsettled() => {}
                 Error::NoWorker { .. } => return Err(no_such_model(model)),
                 error => return Err(failure(error)),
             }
@@ -126,14 +123,6 @@ impl Fleet {
             tokio::task::yield_now().await;
             let _ = client.nats().flush().await;
         }
-    }
-
-    fn has_just_reconnected(&self, client: &Client) -> bool {
-        let connects = client.nats().statistics().connects.load(Relaxed);
-        let mut seen = self.reconnect.lock().unwrap_or_else(PoisonError::into_inner);
-        seen.take_if(|(count, _)| *count != connects);
-        let (_, since) = seen.get_or_insert((connects, Instant::now()));
-        connects > 1 && since.elapsed() < OUTAGE_PATIENCE
     }
 }
 

@@ -16,6 +16,9 @@ use crate::{Gateway, aside, fleet};
 /// With logprobs, writing a longer answer would hold up the streams.
 const SMALL_ANSWER_TOKENS: u64 = 4096;
 
+/// As encoded frames. In memory, logprobs take several times that.
+const MAX_WHOLE_ANSWER_BYTES: usize = 64 << 20;
+
 pub(crate) enum Reply {
     Json(Vec<u8>),
     Events(Source),
@@ -112,7 +115,7 @@ async fn generate(
         let start = Some(Box::new(Event::Start(start)));
         return Ok(Reply::Events(Source { start, frames, response: Box::new(response) }));
     }
-    let answer = frames.answer().await.map_err(fleet::failure)?;
+    let answer = frames.answer_within(MAX_WHOLE_ANSWER_BYTES).await.map_err(fleet::failure)?;
     let usage = answer.usage;
     let scored = answer.choices.iter().flat_map(|choice| &choice.prompt);
     let echoed: usize = scored.map(|prompt| prompt.logprobs.len()).sum();

@@ -59,7 +59,7 @@ impl Vocabulary {
                      {} ids",
                     self.pieces.len()
                 );
-                Err(JobError::new(ErrorKind::EngineFailed, message))
+                Err(JobError::new(ErrorKind::UndecodableToken, message))
             }
         }
     }
