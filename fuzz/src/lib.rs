@@ -2,13 +2,15 @@
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod batch;
 mod text;
 mod wire;
 
 pub type Target = fn(&[u8]);
 
 /// Each has a folder of the same name in `seeds`.
-pub const TARGETS: [(&str, Target); 4] = [
+pub const TARGETS: [(&str, Target); 5] = [
+    ("batch", batch::file),
     ("control", wire::control),
     ("frame", wire::frame),
     ("job", text::job),
