@@ -15,6 +15,9 @@ const MAX_OVERFLOW_BYTES: usize = 64 << 20;
 /// A job this small takes a few milliseconds to tokenize.
 const SMALL_JOB_BYTES: usize = 16 << 10;
 
+/// On a busy machine a thread waits longer for a core than a short row takes, so several overlap.
+const LEAST_ROW_THREADS: usize = 8;
+
 /// The right to run one engine call.
 pub(crate) struct Slot {
     _slot: OwnedSemaphorePermit,
@@ -32,6 +35,7 @@ pub(crate) struct Admission {
     waiting_bytes: Semaphore,
     small_job_threads: Arc<Semaphore>,
     large_job_threads: Arc<Semaphore>,
+    row_threads: Arc<Semaphore>,
 }
 
 /// A job's place in the worker.
@@ -61,6 +65,7 @@ impl Admission {
             waiting_bytes: Semaphore::new(MAX_WAITING_BYTES),
             small_job_threads: Arc::new(Semaphore::new(threads)),
             large_job_threads: Arc::new(Semaphore::new(threads)),
+            row_threads: Arc::new(Semaphore::new(threads.max(LEAST_ROW_THREADS))),
         }
     }
 
@@ -115,6 +120,11 @@ impl Admission {
             _ => &self.large_job_threads,
         };
         Ok(Lane(Arc::new(Arc::clone(threads).acquire_owned().await.map_err(closed)?)))
+    }
+
+    /// Batch rows have a line of their own, so no live job waits behind them.
+    pub async fn row_lane(&self) -> Result<Lane, JobError> {
+        Ok(Lane(Arc::new(Arc::clone(&self.row_threads).acquire_owned().await.map_err(closed)?)))
     }
 }
 

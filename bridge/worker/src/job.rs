@@ -148,7 +148,10 @@ pub(crate) async fn prepare(
     body: Bytes,
     watch: &mut Watch,
 ) -> Result<(String, Plan), JobError> {
-    let lane = watch.through_cancel(shared.admission.lane(body.len())).await?;
+    let lane = match watch.reply().is_row() {
+        true => watch.through_cancel(shared.admission.row_lane()).await?,
+        false => watch.through_cancel(shared.admission.lane(body.len())).await?,
+    };
     let mut job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
     let id = id(&job, kind)?;
     job.job_id = Some(id.clone());

@@ -34,8 +34,6 @@ struct Rows {
     held_bytes: Semaphore,
     /// Rows that have been taken for a free slot, and are not on it yet.
     claims: AtomicUsize,
-    /// Few rows at a time line up to be tokenized, since live jobs stand in the same line.
-    preparing: Semaphore,
     /// There may be a row to take, or room for one.
     changed: Notify,
 }
@@ -51,7 +49,6 @@ pub(crate) fn start(shared: &Arc<Shared>) -> DropGuard {
             held: Mutex::default(),
             held_bytes: Semaphore::new(MAX_HELD_BYTES),
             claims: AtomicUsize::new(0),
-            preparing: Semaphore::new(std::thread::available_parallelism().map_or(1, Into::into)),
             changed: Notify::new(),
         });
         let store = Store::new(shared.nats.clone(), shared.config.subjects.clone());

@@ -16,13 +16,13 @@ use super::{Folded, Rows};
 use crate::meter::Meter;
 use crate::reply::{Outlet, Reply};
 use crate::watch::Watch;
-use crate::{choices, job};
+use crate::{Shared, choices, job};
 
 /// A row whose slot a live job took waits this long for the next, and then goes to another worker.
 const SLOT_PATIENCE: Duration = Duration::from_secs(5);
 const OVERLOAD_PAUSE: Duration = Duration::from_secs(1);
-/// A larger answer is written as JSON away from the streams.
-const SMALL_ANSWER_BYTES: usize = 64 << 10;
+/// More JSON than this is read or written away from the streams.
+const SMALL_JSON_BYTES: usize = 16 << 10;
 
 pub(super) enum Stop {
     Failed(JobError),
@@ -49,10 +49,7 @@ pub(super) async fn job(
 ) -> Result<(Vec<u8>, Usage), Stop> {
     let (batch, row) = (delivery.batch.id(), delivery.row.number);
     let shared = &*rows.shared;
-    let preparing = rows.preparing.acquire().await;
-    let lane = shared.admission.lane(line.len()).await?;
-    let (kind, body, response) = lane.run(move || read(&line)).await?;
-    drop(lane);
+    let (kind, body, response) = json_work(shared, line.len(), move || read(&line)).await?;
 
     let span =
         tracing::error_span!("job", kind = kind.as_str(), %batch, row, id = tracing::field::Empty);
@@ -62,7 +59,6 @@ pub(super) async fn job(
     let mut watch = Watch::new(shared, Arc::clone(&reply), Instant::now());
     let running = async {
         let (id, plan) = Box::pin(job::prepare(shared, kind, body, &mut watch)).await?;
-        drop(preparing);
         reply.meter.note_queued();
         let slot = timeout(SLOT_PATIENCE, shared.admission.spare_slot());
         let Some(Ok(slot)) = rows.draining.run_until_cancelled(slot).await else { return Ok(None) };
@@ -76,11 +72,18 @@ pub(super) async fn job(
 
     let lost = |_| JobError::new(ErrorKind::Internal, "the row's answer was lost");
     let (answer, bytes) = answer.await.map_err(lost)?;
-    let body = match bytes {
-        ..SMALL_ANSWER_BYTES => response.whole(&answer)?,
-        _ => shared.admission.lane(bytes).await?.run(move || response.whole(&answer)).await?,
-    };
-    Ok((body, usage))
+    Ok((json_work(shared, bytes, move || response.whole(&answer)).await?, usage))
+}
+
+async fn json_work<T: Send + 'static>(
+    shared: &Shared,
+    bytes: usize,
+    work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
+) -> Result<T, JobError> {
+    match bytes {
+        ..SMALL_JSON_BYTES => work(),
+        _ => shared.admission.row_lane().await?.run(work).await,
+    }
 }
 
 fn read(line: &Bytes) -> Result<(JobKind, Bytes, openai::Response), JobError> {
