@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use inferry_schemas::{ErrorKind, JobError};
 use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
@@ -14,6 +15,8 @@ const MAX_OVERFLOW_JOBS: usize = 1024;
 const MAX_OVERFLOW_BYTES: usize = 64 << 20;
 /// A job this small takes a few milliseconds to tokenize.
 const SMALL_JOB_BYTES: usize = 16 << 10;
+/// Parsing a body this small costs less than waking another thread for it.
+const QUICKLY_READ_BYTES: usize = 64 << 10;
 
 /// On a busy machine a thread waits longer for a core than a short row takes, so several overlap.
 const LEAST_ROW_THREADS: usize = 8;
@@ -133,6 +136,18 @@ impl Admission {
 pub(crate) struct Lane(Arc<OwnedSemaphorePermit>);
 
 impl Lane {
+    /// Runs work whose cost is a pass or two over `body`.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        body: Bytes,
+        work: fn(&[u8]) -> Result<T, JobError>,
+    ) -> Result<T, JobError> {
+        match body.len() {
+            ..=QUICKLY_READ_BYTES => work(&body),
+            _ => self.run(move || work(&body)).await,
+        }
+    }
+
     /// Runs CPU-bound work away from the streams.
     pub async fn run<T: Send + 'static>(
         &self,

@@ -152,7 +152,7 @@ pub(crate) async fn prepare(
         true => watch.through_cancel(shared.admission.row_lane()).await?,
         false => watch.through_cancel(shared.admission.lane(body.len())).await?,
     };
-    let mut job = watch.through_cancel(lane.run(move || Job::from_json(&body))).await?;
+    let mut job = watch.through_cancel(lane.read(body, Job::from_json)).await?;
     let id = id(&job, kind)?;
     job.job_id = Some(id.clone());
     Span::current().record("id", id.as_str());
