@@ -111,7 +111,7 @@ async fn beside_live_jobs(bench: &Bench, share: Option<&str>) -> anyhow::Result<
         waits.0.push((heard.arrivals[0].0 - asked).as_secs_f64() * 1e3);
     }
     drop(submitter);
-    let mean = in_use.0.iter().sum::<f64>() / in_use.0.len().max(1) as f64;
+    let mean = in_use.0.iter().fold(0.0, |sum, share| sum + share) / in_use.0.len().max(1) as f64;
     print_row(&[
         share.map_or("none".to_owned(), |share| format!("`--batch-share {share}`")),
         format!("{mean:.1}%"),

@@ -141,7 +141,8 @@ impl VllmEngine for Service {
             ready.as_nanos().checked_div(interval.as_nanos()).map(|step| step as u32 + 1);
         let (state, seed, logprobs) = (Arc::clone(state), params.seed, params.logprobs);
         let chunks = stream::iter(answer.into_iter().zip(0..)).then(move |(id, position)| {
-            let (state, running) = (Arc::clone(&state), Arc::clone(&running));
+            // The stream owns the call's one clone.
+            let (state, _running) = (Arc::clone(&state), &running);
             async move {
                 if let Some(first_step) = first_step {
                     tokio::time::sleep_until(state.epoch + interval * (first_step + position))
@@ -150,7 +151,6 @@ impl VllmEngine for Service {
                 if let Some(seed) = seed {
                     lock(&state.notes).sent.entry(seed).or_default().push(Instant::now());
                 }
-                drop(running);
                 Message::Chunk(chunk(id, logprobs))
             }
         });
