@@ -11,6 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(files, ["protos"])?;
     tonic_prost_build::configure()
         .btree_map(".")
+        .codec_path("crate::codec::Codec")
         .include_file("packages.rs")
         .generate_default_stubs(true)
         .compile_fds(descriptors)?;

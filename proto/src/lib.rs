@@ -3,6 +3,7 @@
 //! Those files are our own. They keep the published protocols' services, methods and field
 //! numbers, and leave out whatever inferry never sends or reads.
 
+mod codec;
 mod packages {
     tonic::include_proto!("packages");
 }

@@ -1,4 +1,4 @@
-use crate::{Frame, binary};
+use crate::{Event, Frame, binary};
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -49,7 +49,10 @@ impl Encoding {
     /// If the serializer fails, which no frame of this version makes it do.
     pub fn encode(self, frame: &Frame) -> Result<Vec<u8>, EncodeError> {
         match self {
-            Self::Json => serde_json::to_vec(frame).map_err(Cause::from),
+            Self::Json => {
+                let mut json = Vec::with_capacity(usual_json_bytes(frame));
+                serde_json::to_writer(&mut json, frame).map(|()| json).map_err(Cause::from)
+            }
             Self::Bincode => binary::encode(frame),
         }
         .map_err(EncodeError)
@@ -66,4 +69,13 @@ impl Encoding {
         }
         .map_err(DecodeError)
     }
+}
+
+/// Enough for most frames, so that their buffer does not have to grow.
+fn usual_json_bytes(frame: &Frame) -> usize {
+    let logprobs = match &frame.event {
+        Event::Delta(delta) => delta.logprobs.iter().map(|it| 1 + it.top_logprobs.len()).sum(),
+        _ => 0,
+    };
+    128 * (1 + logprobs)
 }

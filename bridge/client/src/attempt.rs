@@ -41,6 +41,13 @@ enum Break {
     Failed(Error),
 }
 
+enum Taken {
+    Last,
+    Other,
+    /// The reader's backlog is full.
+    WithNoRoomLeft,
+}
+
 impl<'a> Attempt<'a> {
     pub fn new(job: &'a mut Recovery) -> Self {
         Self { job, control: None, next_seq: 0, is_answered: false, has_stalled: false }
@@ -127,8 +134,13 @@ impl<'a> Attempt<'a> {
                     now = Instant::now();
                     silence_end = now + MAX_SILENCE;
                     unrenewed_bytes += message.as_ref().map_or(0, |message| message.length);
-                    if self.take(message, now).await? {
-                        return Ok(());
+                    match self.take(message, now)? {
+                        Taken::Last => return Ok(()),
+                        Taken::Other => {}
+                        Taken::WithNoRoomLeft => {
+                            let room = Box::pin(timeout(STALL, self.job.reader.room()));
+                            room.await.map_err(|_| Break::Stalled)?;
+                        }
                     }
                 }
                 () = &mut alarm => {
@@ -157,8 +169,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Returns whether the answer is whole.
-    async fn take(&mut self, message: Option<Message>, now: Instant) -> Result<bool, Break> {
+    /// Not `async`: each stream would keep room for a frame, which is cold when the next one comes.
+    fn take(&mut self, message: Option<Message>, now: Instant) -> Result<Taken, Break> {
         let message = message.ok_or_else(|| Break::Failed(Error::closed()))?;
         if message.status == Some(StatusCode::NO_RESPONDERS) {
             return Err(Break::Failed(Error::NoWorker { model: String::new() }));
@@ -187,14 +199,15 @@ impl<'a> Attempt<'a> {
         }
         self.job.patience.note_sign_of_life(now);
         if frame.seq < self.next_seq || matches!(frame.event, Event::Ping(_)) {
-            return Ok(false);
+            return Ok(Taken::Other);
         }
         self.next_seq += 1;
         let is_done = matches!(frame.event, Event::Done(_));
-        if !self.job.pass_on(frame.event, message.payload.len(), now) && !is_done {
-            timeout(STALL, self.job.reader.room()).await.map_err(|_| Break::Stalled)?;
-        }
-        Ok(is_done)
+        Ok(match self.job.pass_on(frame.event, message.payload.len(), now) {
+            _ if is_done => Taken::Last,
+            true => Taken::Other,
+            false => Taken::WithNoRoomLeft,
+        })
     }
 
     /// Whatever is lost here is made up for by the next one, or by the lease.

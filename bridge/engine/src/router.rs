@@ -4,8 +4,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use futures_util::{StreamExt, TryFutureExt, stream};
-use inferry_generation::{EngineInfo, Generation};
+use futures_util::{Stream, StreamExt, TryFutureExt, stream};
+use inferry_generation::{EngineInfo, Generation, Step};
 use tokio::task::JoinSet;
 
 use crate::adapters::{Adapter, Part, Role};
@@ -64,7 +64,10 @@ impl Engine for Router {
 
 impl Pool {
     /// Tries servers, each at most once, until one has begun its answer.
-    async fn begin(&self, generation: &Generation) -> Result<Steps, EngineError> {
+    async fn begin(
+        &self,
+        generation: &Generation,
+    ) -> Result<impl Stream<Item = Result<Step, EngineError>> + use<>, EngineError> {
         let mut tried = vec![false; self.members.len()];
         let mut last_error = EngineError::Lost("no healthy one can take the job".to_owned());
         let turn = self.turn.fetch_add(1, Relaxed);
@@ -81,7 +84,7 @@ impl Pool {
                 _ => return Err(last_error),
             };
             last_error = match split::beginning(&mut steps).await {
-                Ok(first) => return Ok(stream::iter([Ok(first)]).chain(steps).boxed()),
+                Ok(first) => return Ok(stream::iter([Ok(first)]).chain(steps)),
                 // The job is at fault, so another server would say the same.
                 Err(error @ (EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_))) => {
                     return Err(error);

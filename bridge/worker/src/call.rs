@@ -38,7 +38,9 @@ impl Call {
         let steps = self.engine.generate(Generation { trace, ..self.plan.generation(self.index) });
         let mut steps = Abortable::new(steps, cancel);
         loop {
-            self.send_events(&mut choice).await?;
+            // Boxed, so that all streams use the same few bytes for this. Their own have left the
+            // CPU's cache since their last token.
+            Box::pin(self.send_events(&mut choice)).await?;
             if choice.is_finished() {
                 break;
             }

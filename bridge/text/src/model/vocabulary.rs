@@ -17,6 +17,8 @@ pub(crate) struct Piece {
 /// Ids to bytes, in one look-up.
 pub(crate) struct Vocabulary {
     pieces: Vec<Option<Piece>>,
+    /// Every id below this has a piece, and the engine has it too.
+    gapless_size: u32,
     padding: Piece,
     engine_size: Option<u32>,
     /// A byte-level vocabulary may lack some bytes, and its tokenizer then skips them in silence.
@@ -27,7 +29,7 @@ pub(crate) struct Vocabulary {
 impl Vocabulary {
     pub(super) fn new(listing: Listing, engine_size: Option<u32>) -> Result<Self, LoadError> {
         let spelling = Spelling::new(&listing.decoder)?;
-        let mut pieces = Vec::new();
+        let mut pieces = Vec::with_capacity(listing.entries.len());
         let mut lacks_byte = [spelling.byte_level; 256];
         for entry in listing.entries {
             let (id, special) = (entry.id as usize, entry.special);
@@ -43,7 +45,16 @@ impl Vocabulary {
             pieces.push(Some(Piece { bytes, special }));
         }
         let pads_first_word = spelling.pads_first_word;
-        Ok(Self { pieces, padding: Piece::default(), engine_size, lacks_byte, pads_first_word })
+        let gapless = pieces.iter().take_while(|piece| piece.is_some()).count() as u32;
+        let gapless_size = gapless.min(engine_size.unwrap_or(u32::MAX));
+        Ok(Self {
+            pieces,
+            gapless_size,
+            padding: Piece::default(),
+            engine_size,
+            lacks_byte,
+            pads_first_word,
+        })
     }
 
     /// The piece of an id that came from the engine. Padding has no bytes.
@@ -67,7 +78,8 @@ impl Vocabulary {
     /// Checks ids that are bound for the engine: a foreign one can kill it.
     pub fn check_given(&self, ids: &[u32]) -> Result<(), String> {
         let is_known = |id: u32| matches!(self.pieces.get(id as usize), Some(Some(_)));
-        let Some(id) = ids.iter().find(|&&id| !is_known(id) || !self.is_engine_id(id)) else {
+        let mut doubtful = ids.iter().filter(|&&id| id >= self.gapless_size);
+        let Some(id) = doubtful.find(|&&id| !is_known(id) || !self.is_engine_id(id)) else {
             return Ok(());
         };
         let size = self.pieces.len().min(self.engine_size.map_or(usize::MAX, |size| size as usize));

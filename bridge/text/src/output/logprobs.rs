@@ -28,6 +28,7 @@ pub(super) fn entry(
 
     let mut candidates: Vec<_> = token.top.iter().map(|&(id, value)| (id, finite(value))).collect();
     candidates.sort_by(|a, b| b.1.total_cmp(&a.1));
+    entry.top_logprobs.reserve_exact(candidates.len());
     for (id, logprob) in candidates {
         if entry.top_logprobs.len() == rules.logprobs.unwrap_or(0) as usize {
             break;

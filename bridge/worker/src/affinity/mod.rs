@@ -79,7 +79,7 @@ pub(crate) async fn place(
         return Ok(None);
     }
     let lane = shared.admission.lane(body.len()).await?;
-    let Some(trail) = lane.run(move || Ok(Trail::of(&body))).await? else { return Ok(None) };
+    let Some(trail) = lane.read(body, |body| Ok(Trail::of(body))).await? else { return Ok(None) };
     drop(lane);
 
     let homes = lock(&shared.affinity.roster).homes(&shared.id, trail.anchors);

@@ -13,10 +13,14 @@ use super::merges::{Merges, Symbols};
 
 /// How SentencePiece spells a space.
 const SPACE: char = '▁';
+/// Past the last character of a byte-level vocabulary.
+const COMMON_CHARACTERS_END: char = '\u{144}';
 
 pub(super) struct Bpe {
     tokens: HashMap<Box<str>, Token, RandomState>,
     merges: Merges,
+    /// The ids of the commonest characters, by code point.
+    character_ids: Vec<Option<u32>>,
     /// The ids of `<0x00>` and on, for characters that have no token.
     byte_ids: [Option<u32>; 256],
     unknown_id: Option<u32>,
@@ -97,6 +101,7 @@ impl Bpe {
             |byte| id(&format!("<0x{byte:02X}>")).filter(|_| file.byte_fallback == Some(true));
         Some(Self {
             merges,
+            character_ids: ('\0'..COMMON_CHARACTERS_END).map(|it| id(&it.to_string())).collect(),
             byte_ids: std::array::from_fn(byte_id),
             unknown_id: match &file.unk_token {
                 Some(spelling) => Some(id(spelling)?),
@@ -139,10 +144,12 @@ impl Bpe {
     fn spell_out(&self, word: &str, symbols: &mut Symbols) {
         // As in the library, an unknown character waits for the next known one.
         let mut unknown = None;
-        for character in word.split_inclusive(|_| true) {
+        for (at, code) in word.char_indices() {
+            let character = &word[at..at + code.len_utf8()];
+            let common = self.character_ids.get(code as usize).copied();
             let byte_ids = || character.bytes().map(|byte| self.byte_ids[usize::from(byte)]);
-            if let Some(token) = self.tokens.get(character) {
-                unknown.take().into_iter().chain([token.id]).for_each(|id| symbols.push(id));
+            if let Some(id) = common.unwrap_or_else(|| Some(self.tokens.get(character)?.id)) {
+                unknown.take().into_iter().chain([id]).for_each(|id| symbols.push(id));
             } else if byte_ids().all(|id| id.is_some()) {
                 byte_ids().flatten().for_each(|id| symbols.push(id));
             } else if let Some(earlier) = std::mem::replace(&mut unknown, self.unknown_id)

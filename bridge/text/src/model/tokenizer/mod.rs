@@ -122,14 +122,16 @@ fn describe<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<(Vec<u32
     let bos_count = probe.get_special_tokens_mask().iter().take_while(|&&added| added == 1);
     let bos_ids = probe.get_ids().iter().take(bos_count.count()).copied().collect();
 
-    let plain = |(spelling, id)| (id, Entry { id, spelling, added: false, special: false });
-    let mut entries: BTreeMap<_, _> =
-        pipeline.get_model().get_vocab().into_iter().map(plain).collect();
-    for (id, token) in pipeline.get_added_tokens_decoder() {
+    let added = pipeline.get_added_tokens_decoder().into_iter().map(|(id, token)| {
         let special = token.special;
         let spelling = pipeline.id_to_token(id).filter(|_| !special).unwrap_or(token.content);
-        entries.insert(id, Entry { id, spelling, added: true, special });
-    }
+        Entry { id, spelling, added: true, special }
+    });
+    let plain = |(spelling, id)| Entry { id, spelling, added: false, special: false };
+    let mut entries =
+        Vec::from_iter(added.chain(pipeline.get_model().get_vocab().into_iter().map(plain)));
+    entries.sort_unstable_by_key(|entry| (entry.id, !entry.added));
+    entries.dedup_by_key(|entry| entry.id);
     let decoder = serde_json::to_value(pipeline.get_decoder()).unwrap_or_default();
-    Ok((bos_ids, Listing { entries: entries.into_values().collect(), decoder }))
+    Ok((bos_ids, Listing { entries, decoder }))
 }
