@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long, env = "INFERRY_REPLAY_MIB", value_name = "MIB", default_value_t = 256)]
     replay_mib: u16,
     /// How long a job waits to hear which worker has its prompt cached; 0 keeps jobs from moving for that
-    #[arg(long, env = "INFERRY_AFFINITY_WAIT_MS", value_name = "MS", default_value_t = 25)]
+    #[arg(long, env = "INFERRY_AFFINITY_WAIT_MS", value_name = "MS", default_value_t = 50)]
     affinity_wait_ms: u16,
     /// The most of --max-concurrency that batch rows may take; 0 takes none
     #[arg(long, env = "INFERRY_BATCH_SHARE", value_name = "PERCENT", default_value_t = 100)]

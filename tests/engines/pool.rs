@@ -252,11 +252,11 @@ async fn a_hot_prefix_spreads() {
     let engines = [Protocol::VllmSmg; 2].map(Engine::new);
     let worker = worker_on(&engines).await;
     let (mut open, mut chosen) = (Vec::new(), Vec::new());
-    for _ in 0..6 {
+    for _ in 0..10 {
         let inbox = worker.stream(&json!({"prompt": "a".repeat(300)})).await;
         let (at, call) = any_call(&engines).await;
         open.push((inbox, call));
         chosen.push(at);
     }
-    assert_eq!(chosen, [0, 0, 0, 1, 1, 1]);
+    assert_eq!(chosen, [[0; 5], [1; 5]].concat());
 }

@@ -74,12 +74,12 @@ async fn jobs_that_share_a_start_or_a_key_reach_one_of_six_workers() {
 
 #[tokio::test]
 async fn a_hot_prefix_spreads_and_a_full_worker_is_passed_over() {
-    for (slots, at_first) in [("100", 2), ("1", 1)] {
+    for (slots, at_first) in [("100", 5), ("1", 1)] {
         let workers =
             Workers::start(2, &[&PATIENT[..], &["--max-concurrency", slots]].concat()).await;
         let mut open = Vec::new();
         for _ in 0..2 * at_first {
-            open.push(workers.open(&json!({"prompt": "a".repeat(600)})).await);
+            open.push(workers.open(&json!({"prompt": "a".repeat(2000)})).await);
         }
         let is_first = Vec::from_iter(open.iter().map(|(at, ..)| *at == open[0].0));
         assert_eq!(is_first, [vec![true; at_first], vec![false; at_first]].concat());

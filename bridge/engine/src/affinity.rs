@@ -4,7 +4,7 @@
 //! hold, so a place is taken to hold what it was sent lately.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -13,14 +13,17 @@ use sha2::{Digest, Sha256};
 const MIN_MARK_DISTANCE: usize = 64;
 /// Marks thin out, so that a long prompt has few and a match is still known to a sixteenth.
 const MARKS_PER_DOUBLING: usize = 16;
-/// With the generation before it, about 2,000 prompts of 4,000 tokens, in 3 MiB.
+/// With the generation before it, about 2,000 prompts of 4,000 tokens, in 4 MiB.
 const MARKS_PER_GENERATION: usize = 100_000;
 /// A known `prompt_cache_key` counts as this many bytes more than the whole prompt.
 const KEY_WORTH: usize = 16 << 10;
-/// The cached bytes, about 128 tokens, that are worth one more call beside them.
-const BYTES_PER_CALL: usize = 512;
+/// The cached bytes, about 32 tokens, that are worth one more call beside them.
+const BYTES_PER_CALL: usize = 128;
 /// However much is cached, a place may lead the least loaded by only this and half of that load.
-const MAX_LEAD: usize = 4;
+const OWN_LEAD: usize = 16;
+/// A shared prefix yields sooner: to read it once more, elsewhere, serves many jobs.
+const SHARED_LEAD: usize = 4;
+const SHARED_USES: u8 = 4;
 
 /// Hashes of ever longer starts of a prompt. They are the same on every machine.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -99,11 +102,11 @@ fn mark_after(offset: usize) -> usize {
     offset.saturating_add(MIN_MARK_DISTANCE.max(doubling / MARKS_PER_DOUBLING))
 }
 
-/// The prompts that a place was sent lately.
+/// The prompts that a place was sent lately: how often each mark came.
 #[derive(Default)]
 pub struct Seen {
-    newer: HashSet<u64>,
-    older: HashSet<u64>,
+    newer: HashMap<u64, u8>,
+    older: HashMap<u64, u8>,
 }
 
 impl Seen {
@@ -111,26 +114,31 @@ impl Seen {
         if self.newer.len() >= MARKS_PER_GENERATION {
             self.older = std::mem::take(&mut self.newer);
         }
-        self.newer.extend(prefix.marks.iter().chain(&prefix.key));
+        for &mark in prefix.marks.iter().chain(&prefix.key) {
+            let uses = self.newer.entry(mark).or_default();
+            *uses = uses.saturating_add(1);
+        }
     }
 
-    /// How many of the prompt's bytes are likely cached. A known key outweighs any other match.
-    pub fn worth(&self, prefix: &Prefix) -> usize {
-        let has = |mark: &&u64| self.newer.contains(mark) || self.older.contains(mark);
+    pub fn offer(&self, prefix: &Prefix, load: usize) -> Offer {
+        let uses = |mark: &u64| self.newer.get(mark).or_else(|| self.older.get(mark)).copied();
         let span = |marks: usize| (0..marks).fold(0, |offset, _| mark_after(offset));
-        let cached = span(prefix.marks.iter().take_while(has).count());
-        match prefix.key.as_ref().filter(has) {
-            Some(_) => cached.saturating_add(span(prefix.marks.len())).saturating_add(KEY_WORTH),
-            None => cached,
+        let longest = prefix.marks.iter().map_while(uses).zip(1..).last();
+        let mut worth = span(longest.map_or(0, |(_, marks)| marks));
+        if prefix.key.as_ref().and_then(uses).is_some() {
+            worth = worth.saturating_add(span(prefix.marks.len())).saturating_add(KEY_WORTH);
         }
+        Offer { worth, is_shared: longest.is_none_or(|(uses, _)| uses >= SHARED_USES), load }
     }
 }
 
 /// What a place has to offer for one prompt.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offer {
-    /// From [`Seen::worth`].
+    /// How many of the prompt's bytes are likely cached. A known key outweighs any other match.
     pub worth: usize,
+    /// Many prompts end their match there, as after a system prompt, and not one conversation's.
+    pub is_shared: bool,
     /// The calls that it runs now.
     pub load: usize,
 }
@@ -139,7 +147,8 @@ impl Offer {
     /// The highest load at which this offer is still no worse than that of the least loaded place.
     pub fn bearable_load(self, idlest: Self) -> usize {
         let earned = self.worth.saturating_sub(idlest.worth) / BYTES_PER_CALL;
-        idlest.load.saturating_add(earned.min(MAX_LEAD + idlest.load / 2))
+        let max_lead = idlest.load / 2 + if self.is_shared { SHARED_LEAD } else { OWN_LEAD };
+        idlest.load.saturating_add(earned.min(max_lead))
     }
 }
 

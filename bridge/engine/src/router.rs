@@ -9,7 +9,7 @@ use inferry_generation::{EngineInfo, Generation, Step};
 use tokio::task::JoinSet;
 
 use crate::adapters::{Adapter, Part, Role};
-use crate::affinity::{Offer, Prefix, choose};
+use crate::affinity::{Prefix, choose};
 use crate::expectation::can_take;
 use crate::lease::{Fault, Lease};
 use crate::member::Member;
@@ -149,10 +149,7 @@ impl Pool {
         if candidates.iter().any(has_room) {
             candidates.retain(has_room);
         }
-        let offer = |member: &Member| Offer {
-            worth: member.seen().worth(prefix),
-            load: member.calls.load(Relaxed),
-        };
+        let offer = |member: &Member| member.seen().offer(prefix, member.calls.load(Relaxed));
         let offers = Vec::from_iter(candidates.iter().map(|(at, _)| offer(&self.members[*at])));
         let (at, adapter) = candidates.swap_remove(choose(&offers)?);
         // A decode server is handed the prompt's cache, so only its load counts.

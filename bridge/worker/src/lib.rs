@@ -92,7 +92,7 @@ impl Default for Config {
             drain_timeout: Duration::from_secs(30),
             replay_job_bytes: 16 << 20,
             replay_bytes: 256 << 20,
-            affinity_wait: Duration::from_millis(25),
+            affinity_wait: Duration::from_millis(50),
             batch_share: 100,
         }
     }

@@ -1,6 +1,6 @@
 //! One worker's question to another about a prompt, and the answer.
 //!
-//! An answer is `[worth, load]`, or empty from a worker that can't start a job now. If the question
+//! An answer is an [`Offer`], or empty from a worker that can't start a job now. If the question
 //! claims a slot and gets one, the answer's reply subject takes the job, as a grant's does.
 
 use async_nats::Message;
@@ -33,7 +33,7 @@ impl Question {
             return None;
         }
         let load = (all - free).saturating_mul(self.slots as usize) / all;
-        let offer = Offer { worth: lock(&shared.affinity.seen).worth(&self.prefix), load };
+        let offer = lock(&shared.affinity.seen).offer(&self.prefix, load);
         let is_claimed = self.claim_up_to.is_some_and(|limit| load <= limit);
         Some((offer, is_claimed.then(|| claim_here(shared, &self.prefix)).flatten()))
     }
@@ -60,16 +60,15 @@ pub(super) async fn ask(
     lock(&shared.affinity.asked).insert(open.secret.clone(), sender);
     let subject = shared.config.subjects.peer("ask", worker).into();
     let body = serde_json::to_vec(question).ok()?;
-    peers::say(shared, &subject, Some(&format!("offer.{}", open.secret)), body.into());
+    peers::say(shared, &subject, Some(&format!("offer.{worker}.{}", open.secret)), body.into());
 
     let answer = timeout(shared.config.affinity_wait, answer).await;
     let mut roster = lock(&shared.affinity.roster);
     match answer {
         Ok(Ok(answer)) if answer.status.is_none() => {
             roster.note_answer(worker);
-            let (worth, load) = serde_json::from_slice::<(usize, u32)>(&answer.payload).ok()?;
-            let slot = shared.peers.sender(&answer).map(Turn::Moved);
-            return Some((Offer { worth, load: load as usize }, slot));
+            let offer = serde_json::from_slice(&answer.payload).ok()?;
+            return Some((offer, shared.peers.sender(&answer).map(Turn::Moved)));
         }
         // The server's word that nobody listens there.
         Ok(_) => roster.remove(worker),
@@ -93,9 +92,10 @@ pub(super) fn on_question(shared: &Shared, message: &Message) {
     let Some(asker) = shared.peers.sender(message) else { return };
     let question = serde_json::from_slice::<Question>(&message.payload).ok();
     match question.and_then(|question| question.answer(shared)) {
-        Some((Offer { worth, load }, slot)) => {
+        Some((offer, slot)) => {
             let topic = slot.map(|slot| shared.peers.reserve(slot));
-            peers::say(shared, &asker, topic.as_deref(), format!("[{worth},{load}]").into());
+            let body = serde_json::to_vec(&offer).unwrap_or_default();
+            peers::say(shared, &asker, topic.as_deref(), body.into());
         }
         None => peers::tell(shared, &asker, None),
     }
@@ -106,7 +106,11 @@ pub(super) fn on_answer(shared: &Shared, message: Message) {
         Some(asker) => asker.send(message).err(),
         None => Some(message),
     };
-    if let Some(slot) = too_late.and_then(|message| shared.peers.sender(&message)) {
+    let Some(message) = too_late else { return };
+    if let Some(worker) = message.subject.rsplit('.').nth(1) {
+        lock(&shared.affinity.roster).note_late_answer(worker);
+    }
+    if let Some(slot) = shared.peers.sender(&message) {
         peers::tell(shared, &slot, None);
     }
 }

@@ -20,6 +20,8 @@ const HELLO_PAUSE_PER_PEER: Duration = Duration::from_millis(250);
 const MISSED_HELLOS: u32 = 4;
 /// A peer that is paused or far away is left alone for this long, and twice as long each time.
 const FIRST_REST: Duration = Duration::from_millis(250);
+/// That of a peer that has been late three times in a row.
+const FORGIVEN_REST: Duration = Duration::from_secs(2);
 const LONGEST_REST: Duration = Duration::from_secs(32);
 
 #[derive(Default)]
@@ -59,6 +61,13 @@ impl Roster {
     pub fn note_answer(&mut self, id: &str) {
         if let Some(peer) = self.0.get_mut(id) {
             (peer.heard, peer.next_rest) = (Instant::now(), FIRST_REST);
+        }
+    }
+
+    /// One that is late now and then has only been busy, and its caches are still worth having.
+    pub fn note_late_answer(&mut self, id: &str) {
+        if let Some(peer) = self.0.get_mut(id).filter(|peer| peer.next_rest <= FORGIVEN_REST) {
+            peer.rests_until = Instant::now();
         }
     }
 
@@ -129,6 +138,18 @@ mod tests {
             roster.note_hello(&peer.to_string());
         }
         roster.homes(&asker.to_string(), [prompt, !prompt])
+    }
+
+    #[test]
+    fn a_late_peer_is_forgiven_until_it_is_always_late() {
+        let mut roster = Roster::default();
+        roster.note_hello("far");
+        let counts = [(); 4].map(|()| {
+            roster.note_silence("far");
+            roster.note_late_answer("far");
+            roster.homes("near", [0; 2]).len()
+        });
+        assert_eq!(counts, [2, 2, 2, 1]);
     }
 
     #[test]

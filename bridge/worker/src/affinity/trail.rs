@@ -10,8 +10,8 @@ const OPENING_BYTES: usize = 4096;
 
 pub(super) struct Trail {
     pub prefix: Prefix,
-    /// What names its homes: the hashes of its conversation's first turn and of its system prompt.
-    /// Both stay the same from turn to turn.
+    /// What names its homes: the hashes of its system prompt and of its conversation's first turn.
+    /// Both stay the same from turn to turn. The first wins a tie, since more jobs will ask there.
     pub anchors: [u64; 2],
 }
 
@@ -29,21 +29,21 @@ impl Trail {
             return None;
         }
         let mut marker = Marker::default();
-        let [opening, system] = match &job.messages {
+        let [system, opening] = match &job.messages {
             Some(messages) => write_chat(&job, messages, &mut marker),
             None => {
                 write_prompt(job.prompt.as_ref()?.as_slice().first()?, &mut marker);
-                [marker.hash_of_first(OPENING_BYTES), None]
+                [None, marker.hash_of_first(OPENING_BYTES)]
             }
         };
         let start = marker.hash_of_first(MIN_BYTES);
         let prefix = marker.finish(job.cache_key());
-        let anchors = [prefix.key.or(opening).or(start)?, prefix.key.or(system).or(start)?];
+        let anchors = [prefix.key.or(system).or(start)?, prefix.key.or(opening).or(start)?];
         Some(Self { prefix, anchors })
     }
 }
 
-/// Returns the hashes after and before the first user message, where those are long enough.
+/// Returns the hashes before and after the first user message, where those are long enough.
 fn write_chat(job: &Job, messages: &[Message], marker: &mut Marker) -> [Option<u64>; 2] {
     // Templates put the tools at the start.
     job.tools.iter().flatten().for_each(|tool| marker.write(tool.to_string().as_bytes()));
@@ -54,7 +54,7 @@ fn write_chat(job: &Job, messages: &[Message], marker: &mut Marker) -> [Option<u
         messages.iter().for_each(|message| write_message(message, marker));
         (marker.length() >= MIN_BYTES).then(|| marker.hash())
     });
-    [opening, system]
+    [system, opening]
 }
 
 fn write_message(message: &Message, marker: &mut Marker) {
