@@ -124,7 +124,7 @@ impl Client {
 
     /// How long an answer that has started may wait for a worker or a NATS server to go on with.
     /// The default is 30 s. The 3 s in which a lost worker is noticed count, and time in a worker's
-    /// queue does not. Each token resets it.
+    /// queue makes up for them. Each token resets it.
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
