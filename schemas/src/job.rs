@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
+use crate::parse::whole;
 use crate::{FinishReason, JsonSchema, Message, ResponseFormat, StructuredOutputs};
 
 /// Which of a model's two subjects a job goes to.
@@ -53,6 +54,7 @@ pub struct Job {
     /// Chat: go on with the last message, and do not open a new one.
     pub continue_final_message: Option<bool>,
     /// Chat: how many alternatives to report for each token.
+    #[serde(default, deserialize_with = "whole")]
     pub top_logprobs: Option<i64>,
 
     /// Completion: what to continue.
@@ -63,20 +65,26 @@ pub struct Job {
     /// A bool for a chat; the number of alternatives for a completion.
     pub logprobs: Option<Logprobs>,
     /// The most tokens in a choice. Unset: the rest of the context for a chat, 16 for a completion.
+    #[serde(default, deserialize_with = "whole")]
     pub max_tokens: Option<i64>,
     /// Another name for `max_tokens`.
+    #[serde(default, deserialize_with = "whole")]
     pub max_completion_tokens: Option<i64>,
     /// Nothing but the token limit ends a choice within this many tokens.
+    #[serde(default, deserialize_with = "whole")]
     pub min_tokens: Option<i64>,
     /// Choices for each prompt.
+    #[serde(default, deserialize_with = "whole")]
     pub n: Option<i64>,
     /// Sample `i` of each prompt is seeded with `seed + i`.
+    #[serde(default, deserialize_with = "whole")]
     pub seed: Option<i64>,
     /// 0 to 2; 0 is greedy.
     pub temperature: Option<f64>,
     /// Above 0, up to 1.
     pub top_p: Option<f64>,
     /// 0 and -1 turn it off.
+    #[serde(default, deserialize_with = "whole")]
     pub top_k: Option<i64>,
     /// 0 to 1.
     pub min_p: Option<f64>,
@@ -119,12 +127,14 @@ pub struct Job {
     pub structured_outputs: Option<StructuredOutputs>,
 
     /// Ends the job with a 504 after this long. Without `stream`, ten minutes unless set.
+    #[serde(default, deserialize_with = "whole")]
     pub timeout_ms: Option<i64>,
     /// The `id` of the answer.
     pub job_id: Option<String>,
     /// A worker with another fingerprint refuses the job with a 409.
     pub fingerprint: Option<String>,
     /// Aborts the job with a 408 unless a `renew` comes this often.
+    #[serde(default, deserialize_with = "whole")]
     pub lease_ms: Option<i64>,
     /// What the caller has from an earlier attempt. The worker sends only the rest.
     pub resume: Option<Vec<Resumed>>,

@@ -1,5 +1,6 @@
-use serde::Deserializer as _;
-use serde::de::{DeserializeOwned, IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeOwned, Error as _, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use serde_path_to_error::Segment;
 
 use crate::{ErrorKind, Job, JobError};
@@ -47,6 +48,16 @@ pub(crate) fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, JobError>
     })?;
     reader.end().map_err(|error| refusal("the job", &error))?;
     Ok(job)
+}
+
+/// Takes `20.0` for 20, as pandas writes a column that has gaps.
+pub(crate) fn whole<'de, D: Deserializer<'de>>(field: D) -> Result<Option<i64>, D::Error> {
+    const EXACT_UP_TO: f64 = (1u64 << 53) as f64;
+    let value = Value::deserialize(field)?;
+    match value.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < EXACT_UP_TO) {
+        Some(float) => Ok(Some(float as i64)),
+        None => serde_json::from_value(value).map_err(D::Error::custom),
+    }
 }
 
 struct FindStream<'a>(&'a mut bool);

@@ -182,3 +182,15 @@ fn stream_is_found_in_a_body_that_is_otherwise_broken() {
     assert!(Job::asks_to_stream(b"{\"prompt\":\"\xff\",\"n\":[],\"stream\":true,"));
     assert!(!Job::asks_to_stream(br#"{"metadata":{"stream":true},"stream":null}"#));
 }
+
+#[test]
+fn a_whole_number_may_be_written_with_a_point() {
+    let job = Job::from_json(br#"{"max_tokens":20.0,"seed":9007199254740993,"n":null}"#).unwrap();
+    assert_eq!((job.max_tokens, job.seed, job.n), (Some(20), Some(9_007_199_254_740_993), None));
+    for wrong in ["20.5", "1e30", r#""20""#] {
+        let error = Job::from_json(format!(r#"{{"max_tokens":{wrong}}}"#).as_bytes()).unwrap_err();
+        assert!(
+            error.message.starts_with("max_tokens: ") && error.message.contains("whole number")
+        );
+    }
+}
