@@ -2,8 +2,8 @@
 # run.sh TARGET [SECONDS]. A finding lands in seeds/TARGET, where the tests run it from then on.
 set -euo pipefail
 cd "$(dirname "$0")"
-target=${1:-}
-[ -n "$target" ] && [ -d "seeds/$target" ] || { echo "name one of: $(cd seeds && echo *)" >&2 && exit 2; }
+target=${1:-none}
+[ -d "seeds/$target" ] || { echo "name one of: $(cd seeds && echo *)" >&2 && exit 2; }
 
 # Only our own crates are instrumented, so dependencies are not built again, and stable Rust will do.
 out=${CARGO_TARGET_DIR:-$PWD/../target}/fuzz
