@@ -85,12 +85,17 @@ impl Store {
         let asked = self.nats.publish_with_reply(subject, address, request.to_string().into());
         asked.await.map_err(Error::unavailable)?;
 
-        let mut pulled = Vec::new();
-        while pulled.len() < count {
+        let (mut pulled, mut expected) = (Vec::new(), count);
+        while pulled.len() < expected {
             let failure = match tokio::time::timeout(PULL_SILENCE, inbox.next()).await {
                 Ok(Some(message)) => match message.status {
                     None => {
                         pulled.extend(Pulled::of(message));
+                        continue;
+                    }
+                    // A replicated consumer's last word overtakes messages that await a quorum.
+                    Some(_) if let Some(sent @ 1..) = sent_of(count, &message) => {
+                        expected = sent;
                         continue;
                     }
                     Some(StatusCode::NOT_FOUND | StatusCode::TIMEOUT) => break,
@@ -117,6 +122,12 @@ impl Pulled {
         let (deliveries, stream_seq, consumer_seq) = (number(0)?, number(1)?, number(2)?);
         Some(Self { message, deliveries, stream_seq, consumer_seq })
     }
+}
+
+/// How many of a pull's `count` messages the status that ends it says were sent.
+fn sent_of(count: usize, status: &Message) -> Option<usize> {
+    let unsent = status.headers.as_ref()?.get("Nats-Pending-Messages")?;
+    count.checked_sub(unsent.as_str().parse().ok()?)
 }
 
 pub(crate) fn no_stream() -> Error {
