@@ -38,6 +38,10 @@ class Unheard(Lost):
 class Busy(Lost):
     """The fleet is full, which is not the job's fault."""
 
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
 
 class NoResponders(Lost):
     """Nobody is subscribed."""
@@ -84,7 +88,9 @@ class Attempt:
             self.control = frame.get("control", self.control)
             if frame["type"] == "error" and frame["seq"] <= self.seq:
                 kind = Lost if frame["retryable"] or frame["code"] == 410 else Failed
-                raise (Busy if frame["code"] == 429 else kind)(frame["message"])
+                if frame["code"] == 429:
+                    raise Busy(frame["message"], frame.get("retry_after_ms", 0) / 1000)
+                raise kind(frame["message"])
             self.messages, self.heard_at = self.messages + 1, time.monotonic()
             if frame["seq"] > self.seq:
                 raise Unheard("a frame is lost")
@@ -129,7 +135,7 @@ async def deltas(bus: Client, subject: str, job: Json) -> AsyncIterator[Json]:
                 strikes, patience = 0, PATIENCE
             elif attempt.seq > 0 and not isinstance(loss, Busy):
                 strikes += 1
-            pause = random.uniform(0.05, 0.5)
+            pause = random.uniform(0.05, 0.5) + (loss.retry_after if isinstance(loss, Busy) else 0)
             patience -= time.monotonic() - attempt.heard_at + pause
             is_unserved = is_fresh and not attempt.control and isinstance(loss, NoResponders)
             if is_unserved or strikes == MAX_STRIKES or patience <= 0:

@@ -75,20 +75,22 @@ trait Wire: Sized {
     fn thaw(self) -> Self::Public;
 }
 
+/// A field after a `+` is newer than the wire type, which holds the value only while that is unset.
 macro_rules! wire_structs {
-    ($($wire:ident for $public:ident { $($field:ident: $type:ty,)+ })+) => {$(
+    ($($wire:ident for $public:ident { $($field:ident: $type:ty,)+ } $(+ $newer:ident)*)+) => {$(
         #[derive(Encode, Decode)]
         struct $wire { $($field: $type,)+ }
 
         impl Wire for $wire {
             type Public = $public;
 
-            fn freeze($public { $($field,)+ }: &$public) -> Option<Self> {
+            fn freeze($public { $($field,)+ $($newer,)* }: &$public) -> Option<Self> {
+                $($newer.is_none().then_some(())?;)*
                 Some(Self { $($field: Wire::freeze($field)?,)+ })
             }
 
             fn thaw(self) -> $public {
-                $public { $($field: self.$field.thaw(),)+ }
+                $public { $($field: self.$field.thaw(),)+ $($newer: None,)* }
             }
         }
     )+};
@@ -151,7 +153,7 @@ wire_structs! {
     WireDone for Done { usage: WireUsage, }
     WireError for JobError {
         code: u16, kind: String, message: String, param: Option<String>, retryable: bool,
-    }
+    } + retry_after_ms
     WireAnswer for Answer {
         id: String, model: String, fingerprint: String, warnings: Vec<String>, usage: WireUsage,
         choices: Vec<WireChoice>,

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 /// Messages quote callers and engines, so their length is cut to this many characters.
@@ -23,6 +25,9 @@ pub struct JobError {
     /// Whether the same job may succeed if it is sent again.
     #[serde(default)]
     pub retryable: bool,
+    /// With a 429: how long to wait before sending the job again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_after_ms: Option<u64>,
 }
 
 /// The causes that this version knows. A newer worker may send others.
@@ -99,7 +104,15 @@ impl JobError {
             message: shorten(message.as_ref(), MAX_MESSAGE_CHARS),
             param: None,
             retryable: matches!(code, 408 | 409 | 429 | 502 | 503),
+            retry_after_ms: None,
         }
+    }
+
+    /// Says when to send the job again.
+    #[must_use]
+    pub fn with_retry_after(mut self, wait: Duration) -> Self {
+        self.retry_after_ms = Some(wait.as_millis().try_into().unwrap_or(u64::MAX));
+        self
     }
 
     /// Names the job's field at fault.

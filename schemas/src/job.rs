@@ -129,6 +129,9 @@ pub struct Job {
     /// Ends the job with a 504 after this long. Without `stream`, ten minutes unless set.
     #[serde(default, deserialize_with = "whole")]
     pub timeout_ms: Option<i64>,
+    /// Among waiting jobs, the lowest goes first. 0 unless set.
+    #[serde(default, deserialize_with = "whole")]
+    pub priority: Option<i64>,
     /// The `id` of the answer.
     pub job_id: Option<String>,
     /// A worker with another fingerprint refuses the job with a 409.
@@ -176,6 +179,11 @@ impl Job {
     /// OpenAI's `prompt_cache_key`. Jobs that share one go to the same engine, as load allows.
     pub fn cache_key(&self) -> Option<&str> {
         self.other.get("prompt_cache_key")?.as_str().filter(|key| !key.is_empty())
+    }
+
+    /// Whether its `service_tier` is `flex`: it runs on spare capacity, and gives way to other jobs.
+    pub fn is_flex(&self) -> bool {
+        self.other.get("service_tier").is_some_and(|tier| tier == "flex")
     }
 
     /// A completion if the job has a `prompt` and no `messages`, else a chat.

@@ -29,6 +29,7 @@ mod message;
 mod parse;
 mod part;
 mod subjects;
+pub mod timing;
 mod token;
 mod tokenize;
 mod trace;

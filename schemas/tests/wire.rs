@@ -194,3 +194,15 @@ fn a_whole_number_may_be_written_with_a_point() {
         );
     }
 }
+
+#[test]
+fn an_error_with_a_newer_field_travels_as_json_within_bincode() {
+    use inferry_schemas::{ErrorKind, JobError};
+    let plain = JobError::new(ErrorKind::Overloaded, "full");
+    let newer = plain.clone().with_retry_after(std::time::Duration::from_millis(70));
+    for (error, variant) in [(plain, 6), (newer, 0)] {
+        let frame = Frame::new(0, Event::Error(error));
+        let bytes = Encoding::Bincode.encode(&frame).unwrap();
+        assert_eq!((bytes[0], Encoding::Bincode.decode(&bytes).unwrap()), (variant, frame));
+    }
+}

@@ -1,21 +1,99 @@
 //! Who gets a worker's slots.
 
+use futures_util::future::{join_all, select_all};
+use inferry_proto::vllm_smg::generate_response::Response;
+use inferry_testkit::{chunk, scored_chunk};
+
 use crate::*;
 
 const LIVE: &str = "llm.v1.completion.story";
 
 #[tokio::test]
-async fn a_live_job_takes_the_next_free_slot() {
+async fn a_row_gives_its_slot_to_a_live_job_and_goes_on_from_its_tokens() {
+    let (site, engine) = (Site::start().await, scripted());
+    let _worker = site.worker(&engine.url(), &["--max-concurrency", "2"]).await;
+    let long = json!({"max_tokens": 99, "logprobs": 1});
+    site.write("in.jsonl", [row("r0", long.clone()), row("r1", long)]);
+    let run = site.spawn(&RUN);
+    let mut calls = vec![engine.next_call().await, engine.next_call().await];
+    let mut tokens = 0;
+    // More often than a row may fail.
+    for _ in 0..7 {
+        calls.iter().for_each(|call| call.send(Response::Chunk(scored_chunk(&[97]))));
+        tokens += 2;
+        let sampled = async || {
+            site.bus.request("$SRV.STATS", &json!({})).await["endpoints"][0]["data"]["completion_tokens"].take()
+        };
+        patiently("the tokens", async { while sampled().await != tokens {} }).await;
+
+        let mut live = site.bus.send(LIVE, r#"{"prompt":"live"}"#).await;
+        let call = engine.next_call().await;
+        let paused = select_all(calls.iter().map(|call| Box::pin(call.aborted()))).await.1;
+        assert_eq!(echo(call), "live");
+        tokens += live.frame().await["usage"]["completion_tokens"].as_u64().unwrap();
+        calls[paused] = engine.next_call().await;
+        assert!(prompt(&calls[paused]).ends_with('a'));
+    }
+    calls.into_iter().for_each(|call| call.answer(&[98], "stop"));
+    ended(run).await.exits(0);
+    let lines = site.read("out.jsonl");
+    assert_eq!(texts(&lines), json!(["aaaaaaab", "aaaaaaab"]));
+    assert_eq!(
+        column(&lines, "/response/body/choices/0/logprobs/token_logprobs/7"),
+        json!([-0.5, -0.5])
+    );
+    assert_eq!(column(&lines, "/response/body/usage/total_tokens"), json!([10, 10]));
+}
+
+#[tokio::test]
+async fn a_seeded_row_starts_again_twice_and_is_then_left_to_finish() {
     let (site, engine) = (Site::start().await, scripted());
     let _worker = site.worker(&engine.url(), &["--max-concurrency", "1"]).await;
-    site.write("in.jsonl", [row("r0", json!({})), row("r1", json!({}))]);
-    site.submit(&["in.jsonl"]).await;
-    let first = engine.next_call().await;
-
+    site.write("in.jsonl", [row("r0", json!({"seed": 1}))]);
+    let run = site.spawn(&RUN);
+    for _ in 0..2 {
+        let call = engine.next_call().await;
+        call.send(chunk(&[97]));
+        let _live = site.bus.send(LIVE, r#"{"prompt":"live"}"#).await;
+        call.aborted().await;
+        assert_eq!(echo(engine.next_call().await), "live");
+    }
+    let last = engine.next_call().await;
     let mut live = site.bus.send(LIVE, r#"{"prompt":"live","stream":true}"#).await;
     assert_eq!(live.any_frame().await["type"], "ping");
-    echo(first);
-    assert_eq!([echo(engine.next_call().await), echo(engine.next_call().await)], ["live", "r1"]);
+    assert_eq!([echo(last), echo(engine.next_call().await)], ["r0", "live"]);
+    ended(run).await.exits(0);
+    assert_eq!(texts(&site.read("out.jsonl")), json!(["r0"]));
+}
+
+#[tokio::test]
+async fn a_batch_that_takes_every_slot_costs_a_chat_none_of_its_cache() {
+    let (site, engines) = (Site::start().await, [(); 3].map(|()| scripted()));
+    let flags = ["--max-concurrency", "2", "--affinity-wait-ms", "20000", "--log", "inferry=debug"];
+    let start = async |engine: &ScriptedEngine| {
+        let mut worker = site.worker(&engine.url(), &flags).await;
+        worker.logged_times("met a worker", 2).await;
+        worker
+    };
+    let _workers = join_all(engines.iter().map(start)).await;
+    site.write("in.jsonl", rows("r", 50));
+    site.submit(&["in.jsonl"]).await;
+    let next = async || select_all(engines.iter().map(|engine| Box::pin(engine.next_call()))).await;
+    let mut held = Vec::new();
+    for _ in 0..6 {
+        held.push(next().await.0);
+    }
+    let mut holders = [None; 3];
+    for turn in 1..=5 {
+        for (user, holder) in holders.iter_mut().enumerate() {
+            let job = json!({"prompt": user.to_string().repeat(400 * turn)});
+            let _live = site.bus.send(LIVE, job.to_string()).await;
+            let (call, at, _) = next().await;
+            assert_eq!(at, *holder.get_or_insert(at));
+            call.answer(&[97], "stop");
+            held.push(next().await.0);
+        }
+    }
 }
 
 #[tokio::test]

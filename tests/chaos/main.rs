@@ -69,7 +69,7 @@ async fn answers_outlive_a_long_run_with_partitions() {
         seed: setting("CHAOS_SEED", 1),
         is_long: true,
         pace: Duration::from_millis(700),
-        slots: 448,
+        slots: setting("CHAOS_SLOTS", 128) as usize,
         arrivals_for: Duration::from_secs(40),
         faults_for: Duration::from_secs(120),
         rest: Duration::from_secs(setting("CHAOS_REST", 15)),

@@ -134,6 +134,22 @@ async fn a_paused_worker_is_waited_for() {
 }
 
 #[tokio::test]
+async fn a_time_limit_counts_from_the_request_however_often_the_job_is_sent() {
+    let fleet = Fleet::start(&[]).await;
+    let mut jobs = tap(&fleet, "llm.v1.chat.>").await;
+    fleet.worker.signal("STOP");
+    let response = fleet.gateway.post(CHAT, json!({"timeout_ms": 5000}));
+    let mut limit = async || {
+        let job = patiently("the job", jobs.next()).await.unwrap();
+        serde_json::from_slice::<Value>(&job.payload).unwrap()["timeout_ms"].as_u64().unwrap()
+    };
+    assert!(limit().await == 5000 && limit().await <= 2000);
+    fleet.worker.signal("CONT");
+    let (status, body) = whole(response.await).await;
+    assert_eq!((status, &body["error"]["param"]), (504, &json!("timeout_ms")));
+}
+
+#[tokio::test]
 async fn without_nats_it_is_alive_but_not_ready_and_a_restart_is_ridden_out() {
     let port = spare_port();
     let mut gateway = Gateway::spawn(&format!("nats://127.0.0.1:{port}"), &[]).await;

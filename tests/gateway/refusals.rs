@@ -90,6 +90,7 @@ async fn a_full_fleet_is_a_429_with_retry_after() {
     for response in ROUTES.map(|path| fleet.gateway.post(path, json!({"stream": true}))) {
         let response = response.await;
         assert_eq!(response.headers()["retry-after"], "1");
+        assert!(response.headers().contains_key("retry-after-ms"));
         let (status, body) = whole(response).await;
         assert_eq!((status, &body["error"]["type"]), (429, &json!("rate_limit_error")));
     }

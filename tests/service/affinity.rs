@@ -102,19 +102,44 @@ async fn a_job_whose_worker_has_left_or_died_runs_elsewhere() {
 }
 
 #[tokio::test]
-async fn a_peer_that_never_answers_loses_no_job_and_is_left_alone() {
-    let mut fleet = Fleet::start(&["--log", "inferry=debug"]).await;
-    let fingerprint = fleet.worker.logged_after("fingerprint=\"").await;
-    let (nats, id) = (&fleet.bus.nats, "0".repeat(32));
-    let mut questions = nats.subscribe(format!("llm.peer.v1.ask.{id}")).await.unwrap();
-    nats.publish(format!("llm.peer.v1.hello.{fingerprint}.{MODEL}"), id.into()).await.unwrap();
-    fleet.worker.logged("met a worker").await;
-
-    for _ in 0..30 {
-        let mut inbox = fleet.send(&conversation("", "a", 1)).await;
-        fleet.engine.next_call().await.answer(&ids("ok"), "stop");
-        assert_eq!(inbox.frame().await["choices"][0]["text"], "ok");
+async fn prompts_that_start_alike_each_find_the_worker_that_really_ran_them() {
+    let workers = Workers::start(8, &[&PATIENT[..], &["--max-concurrency", "1"]].concat()).await;
+    let job = |user: usize, turns: usize| json!({"prompt": "a".repeat(1500) + &user.to_string().repeat(500 * turns)});
+    // With one slot each, the first turns can't all run where their start is cached.
+    let mut first_turns = Vec::new();
+    for user in 0..8 {
+        first_turns.push(workers.open(&job(user, 1)).await);
     }
-    questions.drain().await.unwrap();
-    assert!((1..10).contains(&futures_util::StreamExt::count(questions).await));
+    let mut holders = Vec::new();
+    for (at, call, mut inbox) in first_turns {
+        call.answer(&ids("ok"), "stop");
+        inbox.frame().await;
+        holders.push(at);
+    }
+    for turns in 2..=4 {
+        for (user, holder) in holders.iter().enumerate() {
+            assert_eq!(workers.run(&job(user, turns)).await, *holder);
+        }
+    }
+}
+
+#[tokio::test]
+async fn in_a_full_fleet_a_job_waits_for_the_worker_that_has_its_prefix() {
+    let workers = Workers::start(4, &[&PATIENT[..], &["--max-concurrency", "1"]].concat()).await;
+    let job = |user: usize, turns: usize| json!({"prompt": user.to_string().repeat(600 * turns), "stream": true});
+    let mut first_turns = Vec::new();
+    for user in 0..4 {
+        first_turns.push(workers.open(&job(user, 1)).await);
+    }
+    let sending = (0..4).map(|user| workers.bus.send(COMPLETION, job(user, 2).to_string()));
+    let mut second_turns = join_all(sending).await;
+    for inbox in &mut second_turns {
+        assert_eq!(inbox.any_frame().await["type"], "ping");
+    }
+    let mut open = Vec::new();
+    for (user, (at, call, _)) in first_turns.into_iter().enumerate().rev() {
+        call.answer(&ids("ok"), "stop");
+        open.push(workers.engines[at].next_call().await);
+        assert_eq!(open.last().unwrap().prompt(), ids(&user.to_string().repeat(1200)));
+    }
 }

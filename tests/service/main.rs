@@ -5,6 +5,7 @@
 mod admission;
 mod affinity;
 mod ask;
+mod busy;
 mod client;
 #[cfg(feature = "demo")]
 mod demo;
@@ -13,6 +14,7 @@ mod drain;
 mod faults;
 mod jobs;
 mod moving;
+mod peers;
 mod presence;
 mod recovery;
 mod replay;

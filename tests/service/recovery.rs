@@ -311,3 +311,36 @@ async fn a_reconnect_of_long_ago_buys_a_dead_worker_no_time() {
     assert_eq!(worker.answer(&[]).await["op"], "replay");
     assert_eq!(worker.answer(&[]).await["op"], "cancel");
 }
+
+#[tokio::test]
+async fn the_deadline_holds_even_if_the_worker_misses_it() {
+    let (mut worker, frames) = Puppet::start(&job(json!({"timeout_ms": 1500}))).await;
+    worker.answer(&[start()]).await;
+    assert_eq!(worker.answer(&[]).await, json!({"op": "cancel"}));
+    assert!(matches!(frames.answer().await, Err(Error::Job(error)) if error.code == 504));
+}
+
+#[tokio::test]
+async fn a_slow_worker_gets_more_time_once_it_was_given_up_and_a_slow_caller_a_longer_lease() {
+    let (mut worker, frames) = Puppet::start(&job(json!({}))).await;
+    let lapsed =
+        json!({"type": "error", "seq": 0, "code": 408, "kind": "lease_lapsed", "retryable": true});
+    assert_eq!(worker.answer(&[lapsed]).await["lease_ms"], 5000);
+    assert_eq!(worker.answer(&[start()]).await["lease_ms"], 10_000);
+    assert_eq!(
+        [worker.answer(&[]).await["op"].take(), worker.answer(&[]).await["op"].take()],
+        ["replay", "cancel"]
+    );
+
+    worker.answer(&[start()]).await;
+    let mut next = async || patiently("the client", worker.inbox.next()).await.unwrap();
+    let mut replay = next().await;
+    while replay.reply.is_none() {
+        replay = next().await;
+    }
+    // The next renewal is the clock: it comes after 1.5 s, by when the first replay had been given up.
+    assert_eq!(next().await.payload, r#"{"op":"renew"}"#);
+    let done = json!({"type": "done", "seq": 1, "usage": {}}).to_string();
+    worker.bus.nats.publish(replay.reply.unwrap(), done.into()).await.unwrap();
+    frames.answer().await.unwrap();
+}

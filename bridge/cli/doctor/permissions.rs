@@ -110,10 +110,10 @@ fn needs(subjects: &Subjects, model: &str, inbox: &str) -> Vec<Need> {
     ];
     let mut needs = Vec::from_iter(public.map(|it| Need(Act::Subscribe, it, under("v1."))));
     needs.extend([
-        Need(Act::Subscribe, subjects.peer("worker", NOBODY) + ".>", under("peer.v1.")),
+        Need(Act::Subscribe, subjects.peer("to", NOBODY) + ".*", under("peer.v1.")),
         Need(Act::Subscribe, "$SRV.STATS.inferry".into(), "$SRV.>".into()),
         Need(Act::Subscribe, inbox.to_owned(), own_inbox),
-        Need(Act::Publish, subjects.peer("spare", NOBODY), under("peer.v1.")),
+        Need(Act::Publish, subjects.peer("all", NOBODY), under("peer.v1.")),
         Need(Act::Publish, subjects.upload(NOBODY, "none"), under("v1.upload.")),
         Need(Act::Reply, format!("_INBOX.{NOBODY}"), "_INBOX.>".into()),
         Need(Act::Reply, format!("_R_.{NOBODY}"), "_R_.>".into()),

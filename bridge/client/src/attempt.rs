@@ -5,15 +5,18 @@ use std::time::Duration;
 
 use async_nats::{Message, StatusCode, Subscriber};
 use futures_util::{FutureExt, StreamExt};
+use inferry_schemas::timing::MAX_SILENCE;
 use inferry_schemas::{Control, ErrorKind, Event, Ping, Start};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::Error;
 use crate::recovery::Recovery;
 
-/// A live worker pings every second.
-const MAX_SILENCE: Duration = Duration::from_secs(3);
+/// It doubles each time that it runs out, so a worker that is only slow is not given up again and again.
 const REPLAY_WAIT: Duration = Duration::from_secs(1);
+const MAX_DOUBLINGS: u32 = 3;
+/// A caller whose alarm rings this late has had no CPU, and may not have read what has come.
+const LATE: Duration = Duration::from_millis(500);
 /// A worker slows a stream that has sent 15 MiB since the last `renew`.
 const RENEW_AFTER_BYTES: usize = 4 << 20;
 /// Replays in a row that may meet the same gap.
@@ -24,7 +27,6 @@ const STALL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Attempt<'a> {
     job: &'a mut Recovery,
-    control: Option<String>,
     next_seq: u64,
     /// Whether the current inbox has had anything from the worker.
     is_answered: bool,
@@ -44,29 +46,25 @@ enum Break {
 enum Taken {
     Last,
     Other,
+    PingBeforeStart,
     /// The reader's backlog is full.
     WithNoRoomLeft,
 }
 
 impl<'a> Attempt<'a> {
     pub fn new(job: &'a mut Recovery) -> Self {
-        Self { job, control: None, next_seq: 0, is_answered: false, has_stalled: false }
+        Self { job, next_seq: 0, is_answered: false, has_stalled: false }
     }
 
     pub fn has_started(&self) -> bool {
         self.next_seq > 0
     }
 
-    /// Whether a worker has shown that it has the job.
-    pub fn was_heard(&self) -> bool {
-        self.control.is_some()
-    }
-
     /// Gives the reader the frames up to `done`.
     pub async fn follow(&mut self, inbox: Subscriber) -> Result<(), Error> {
         let outcome = self.read_with_replays(inbox).await;
         if outcome.is_err() {
-            self.tell(Control::Cancel).await;
+            self.job.send_control(Control::Cancel).await;
         }
         outcome
     }
@@ -81,7 +79,7 @@ impl<'a> Attempt<'a> {
                 Err(Break::Stalled) => {
                     self.has_stalled = true;
                     self.job.reader.room().await;
-                    self.job.patience.note_sign_of_life(Instant::now());
+                    self.job.retries.note_sign_of_life(Instant::now());
                     Error::Gap { seq: self.next_seq }
                 }
             };
@@ -98,20 +96,24 @@ impl<'a> Attempt<'a> {
 
     /// Reads on from a fresh inbox. `None` if the worker is gone, or no longer has the frames.
     async fn replay(&mut self) -> Result<Option<Result<(), Break>>, Error> {
-        let Some(control) = self.control.clone() else { return Ok(None) };
+        let Some(control) = self.job.control.clone() else { return Ok(None) };
         loop {
             self.job.connected().await?;
             let ask = encode(Control::Replay { from: self.next_seq });
             let inbox = self.job.client.request(control.clone(), ask).await?;
-            match self.read(inbox, REPLAY_WAIT).await {
+            let wait = REPLAY_WAIT * (1 << self.job.workers_given_up.min(MAX_DOUBLINGS));
+            match self.read(inbox, wait).await {
                 Err(Break::Failed(Error::Job(error))) if error.is(ErrorKind::ReplayGone) => {
                     return Ok(None);
                 }
                 outcome if self.is_answered => return Ok(Some(outcome)),
-                _ if self.job.client.is_unsettled() && self.job.patience.spend() => {
+                _ if self.job.client.is_unsettled() && self.job.retries.wait_out_outage() => {
                     sleep(RECONNECT_RETRY).await;
                 }
-                _ => return Ok(None),
+                outcome => {
+                    self.job.workers_given_up += u32::from(matches!(outcome, Err(Break::Lost(_))));
+                    return Ok(None);
+                }
             }
         }
     }
@@ -125,18 +127,20 @@ impl<'a> Attempt<'a> {
         // Frames don't move it, which would cost far more than its ringing now and then.
         let mut alarm = pin!(sleep_until(silence_end.min(next_renewal)));
         let (mut wants_cancel, mut cancelled_at) = (false, None);
-        let mut unrenewed_bytes = 0;
+        let (mut unrenewed_bytes, mut was_late) = (0, false);
         loop {
             tokio::select! {
                 biased;
                 () = &mut cancel => wants_cancel = true,
                 message = inbox.next() => {
                     now = Instant::now();
-                    silence_end = now + MAX_SILENCE;
+                    (silence_end, was_late) = (now + MAX_SILENCE, false);
                     unrenewed_bytes += message.as_ref().map_or(0, |message| message.length);
                     match self.take(message, now)? {
                         Taken::Last => return Ok(()),
                         Taken::Other => {}
+                        // A worker that doubts whether the caller is still there waits for this.
+                        Taken::PingBeforeStart => next_renewal = now,
                         Taken::WithNoRoomLeft => {
                             let room = Box::pin(timeout(STALL, self.job.reader.room()));
                             room.await.map_err(|_| Break::Stalled)?;
@@ -145,6 +149,9 @@ impl<'a> Attempt<'a> {
                 }
                 () = &mut alarm => {
                     now = Instant::now();
+                    if now - alarm.deadline() >= LATE && !std::mem::replace(&mut was_late, true) {
+                        silence_end = silence_end.max(now + LATE);
+                    }
                     if now >= silence_end {
                         return Err(Break::Lost(Error::Silent(MAX_SILENCE)));
                     }
@@ -156,12 +163,14 @@ impl<'a> Attempt<'a> {
                 (next_renewal, unrenewed_bytes) = (now + renew_every, 0);
                 self.job.client.reconnects.notice();
                 // A cancel may have been lost.
-                self.tell(if wants_cancel { Control::Cancel } else { Control::Renew }).await;
+                self.job
+                    .send_control(if wants_cancel { Control::Cancel } else { Control::Renew })
+                    .await;
             }
             // A queued job names its control subject in its first ping, and a new one if it moves.
-            if wants_cancel && cancelled_at != self.control {
-                cancelled_at.clone_from(&self.control);
-                self.tell(Control::Cancel).await;
+            if wants_cancel && cancelled_at != self.job.control {
+                cancelled_at.clone_from(&self.job.control);
+                self.job.send_control(Control::Cancel).await;
             }
             if cancelled_at.is_some() && self.job.reader.is_gone() {
                 return Ok(());
@@ -187,7 +196,7 @@ impl<'a> Attempt<'a> {
             Event::Start(Start { control, .. }) | Event::Ping(Ping { control, .. })
                 if !control.is_empty() =>
             {
-                self.control = Some(control.clone());
+                self.job.control = Some(control.clone());
             }
             Event::Error(error) if frame.seq <= self.next_seq => {
                 return Err(Break::Failed(error.clone().into()));
@@ -197,9 +206,9 @@ impl<'a> Attempt<'a> {
         if frame.seq > self.next_seq {
             return Err(gap);
         }
-        self.job.patience.note_sign_of_life(now);
+        self.job.retries.note_sign_of_life(now);
         if frame.seq < self.next_seq || matches!(frame.event, Event::Ping(_)) {
-            return Ok(Taken::Other);
+            return Ok(if self.has_started() { Taken::Other } else { Taken::PingBeforeStart });
         }
         self.next_seq += 1;
         let is_done = matches!(frame.event, Event::Done(_));
@@ -209,15 +218,8 @@ impl<'a> Attempt<'a> {
             false => Taken::WithNoRoomLeft,
         })
     }
-
-    /// Whatever is lost here is made up for by the next one, or by the lease.
-    async fn tell(&self, control: Control) {
-        if let Some(subject) = self.control.clone().filter(|_| self.job.client.is_connected()) {
-            let _ = Box::pin(self.job.client.tell(subject, encode(control))).await;
-        }
-    }
 }
 
-fn encode(control: Control) -> bytes::Bytes {
+pub(crate) fn encode(control: Control) -> bytes::Bytes {
     serde_json::to_vec(&control).unwrap_or_default().into()
 }

@@ -1,6 +1,7 @@
 //! A job's body, written once, with the few fields that differ for each attempt.
 
 use bytes::Bytes;
+use inferry_schemas::timing::LEASE;
 use inferry_schemas::{ErrorKind, Job, JobError};
 use serde_json::{Map, Value};
 
@@ -8,7 +9,8 @@ use crate::Error;
 
 const PER_ATTEMPT: [&str; 6] =
     ["stream", "job_id", "fingerprint", "resume", "timeout_ms", "lease_ms"];
-const DEFAULT_LEASE_MS: i64 = 5000;
+/// What a lease of the client's own choosing may grow to.
+const MAX_LEASE_MS: i64 = 4 * LEASE.as_millis() as i64;
 
 pub(crate) struct Body {
     /// A JSON object of all other fields.
@@ -17,6 +19,7 @@ pub(crate) struct Body {
     pub attempt: Box<Job>,
     /// Whether a worker may go on from the tokens of another.
     pub can_continue: bool,
+    has_own_lease: bool,
 }
 
 impl Body {
@@ -36,13 +39,26 @@ impl Body {
             PER_ATTEMPT.iter().filter_map(|name| fields.shift_remove_entry(*name)).collect();
         let mut attempt = Job::from_json(Value::Object(own).to_string().as_bytes())?;
         attempt.stream = Some(true);
-        attempt.lease_ms.get_or_insert(DEFAULT_LEASE_MS);
+        let has_own_lease = attempt.lease_ms.is_some();
+        attempt.lease_ms.get_or_insert(LEASE.as_millis() as i64);
 
         let fixed = serde_json::to_vec(&fields).map_err(Error::protocol)?;
         if fixed.len() > Job::MAX_BYTES {
             return Err(Error::TooLarge { size: fixed.len(), limit: Job::MAX_BYTES });
         }
-        Ok(Self { fixed, attempt: Box::new(attempt), can_continue: !is_constrained(&fields) })
+        Ok(Self {
+            fixed,
+            attempt: Box::new(attempt),
+            can_continue: !is_constrained(&fields),
+            has_own_lease,
+        })
+    }
+
+    /// A lease that lapsed while its caller lived was too short for that caller's share of the CPU.
+    pub fn lengthen_lease(&mut self) {
+        if !self.has_own_lease {
+            self.attempt.lease_ms = self.attempt.lease_ms.map(|ms| MAX_LEASE_MS.min(2 * ms));
+        }
     }
 
     pub fn to_bytes(&self) -> Result<Bytes, Error> {

@@ -51,12 +51,20 @@ struct Away;
 
 impl Error {
     /// Whether sending the job again may help.
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         match self {
             Self::Job(error) => error.retryable,
             Self::NoWorker { .. } | Self::Silent(_) | Self::Gap { .. } => true,
             Self::Nats(cause) => cause.is::<Away>(),
             Self::TooLarge { .. } | Self::Protocol(_) => false,
+        }
+    }
+
+    /// Where "no responders" is read, the model is not known.
+    pub(crate) fn about(self, model: &str) -> Self {
+        match self {
+            Self::NoWorker { .. } => Self::NoWorker { model: model.to_owned() },
+            other => other,
         }
     }
 

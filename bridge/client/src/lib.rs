@@ -33,10 +33,10 @@ mod body;
 mod connect;
 mod error;
 mod frames;
-mod patience;
 mod publish;
 mod reconnects;
 mod recovery;
+mod retry;
 mod seen;
 mod tokenizer;
 
@@ -46,7 +46,7 @@ use std::time::Duration;
 use async_nats::connection::State;
 use async_nats::{ConnectOptions, StatusCode};
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::StreamExt;
 use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects, TraceContext};
 use tokio::time::{Instant, timeout_at};
 
@@ -56,8 +56,8 @@ pub use frames::Frames;
 pub use inferry_schemas as schemas;
 use reconnects::Reconnects;
 use recovery::Recovery;
+pub use retry::RetryPolicy;
 
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 /// How long [`Client::models`] waits for the first worker, and then for each further one.
 const FIRST_MODEL_WAIT: Duration = Duration::from_secs(2);
 const NEXT_MODEL_WAIT: Duration = Duration::from_millis(200);
@@ -68,8 +68,7 @@ pub struct Client {
     nats: async_nats::Client,
     subjects: Subjects,
     encoding: Encoding,
-    patience: Duration,
-    admission_patience: Duration,
+    retry: Arc<RetryPolicy>,
     reconnects: Arc<Reconnects>,
     trace: Option<Arc<TraceContext>>,
 }
@@ -82,8 +81,7 @@ impl Client {
             nats,
             subjects: Subjects::default(),
             encoding: Encoding::default(),
-            patience: DEFAULT_PATIENCE,
-            admission_patience: DEFAULT_PATIENCE,
+            retry: Arc::default(),
             trace: None,
         }
     }
@@ -122,19 +120,28 @@ impl Client {
         Self { encoding, ..self }
     }
 
+    /// Sets how long jobs are sent again.
+    #[must_use]
+    pub fn with_retry_policy(self, retry: RetryPolicy) -> Self {
+        Self { retry: retry.into(), ..self }
+    }
+
     /// How long an answer that has started may wait for a worker or a NATS server to go on with.
     /// The default is 30 s. The 3 s in which a lost worker is noticed count, and time in a worker's
     /// queue makes up for them. Each token resets it.
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+        let retry = RetryPolicy { continuation: patience, ..*self.retry };
+        self.with_retry_policy(retry)
     }
 
     /// The same, before `start`: how long to retry a full fleet, a silent worker or a NATS outage.
     /// The default is 30 s. A model that nobody serves fails at once.
     #[must_use]
     pub fn with_admission_patience(self, admission_patience: Duration) -> Self {
-        Self { admission_patience, ..self }
+        let [refusals, silence, outage] = [admission_patience; 3];
+        let retry = RetryPolicy { refusals, silence, outage, ..*self.retry };
+        self.with_retry_policy(retry)
     }
 
     /// Makes this client's jobs part of a trace, through every continuation. A clone is cheap, so
@@ -191,14 +198,34 @@ impl Client {
         Ok(served)
     }
 
+    /// Fails if the first failure on a settled connection shows that nobody serves `model`.
+    async fn check_served(
+        &self,
+        model: &str,
+        error: &Error,
+        is_fresh: &mut bool,
+    ) -> Result<(), Error> {
+        let is_unserved = !self.is_unsettled()
+            && std::mem::take(is_fresh)
+            && match error {
+                Error::NoWorker { .. } => true,
+                Error::Silent(_) => self.hides_absence_of(model).await,
+                _ => false,
+            };
+        if is_unserved { Err(Error::NoWorker { model: model.to_owned() }) } else { Ok(()) }
+    }
+
     /// Whether a job's silence means that nobody serves `model`. An old server gives no "no
     /// responders" across accounts, and only there is it right to go by who answers.
     async fn hides_absence_of(&self, model: &str) -> bool {
         let nobody = self.request(self.subjects.control("nobody", "none"), Bytes::new()).await;
-        let (Ok(mut nobody), Ok(served)) = (nobody, self.models().await) else { return false };
-        nobody.next().now_or_never().is_none()
-            && !served.is_empty()
-            && served.iter().all(|served| served.model != model)
+        let Ok(mut nobody) = nobody else { return false };
+        tokio::select! {
+            biased;
+            _ = nobody.next() => false,
+            served = self.models() => served
+                .is_ok_and(|all| !all.is_empty() && all.iter().all(|served| served.model != model)),
+        }
     }
 
     fn is_connected(&self) -> bool {

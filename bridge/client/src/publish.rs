@@ -15,7 +15,7 @@ const MAX_PART_BYTES: usize = 4 << 20;
 /// The server closes a connection that sends a line of over 4,096 bytes.
 const MAX_SUBJECT_BYTES: usize = 3072;
 /// For the connection to take a message, and for a worker to answer a part.
-const PATIENCE: Duration = Duration::from_secs(3);
+const SEND_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Client {
     /// Publishes a body to a worker's subject, in [parts](Part) if it is too large for one message.
@@ -62,7 +62,7 @@ impl Client {
     }
 
     /// Publishes a small body that needs no answer.
-    pub(crate) async fn tell(&self, subject: String, body: Bytes) -> Result<(), Error> {
+    pub(crate) async fn send_control(&self, subject: String, body: Bytes) -> Result<(), Error> {
         in_time(self.nats.publish(subject, body)).await
     }
 
@@ -90,7 +90,8 @@ impl Client {
         mut inbox: Subscriber,
         is_first: bool,
     ) -> Result<String, Error> {
-        let answer = timeout(PATIENCE, inbox.next()).await.map_err(|_| Error::Silent(PATIENCE))?;
+        let answer =
+            timeout(SEND_TIMEOUT, inbox.next()).await.map_err(|_| Error::Silent(SEND_TIMEOUT))?;
         let answer = answer.ok_or_else(Error::closed)?;
         match answer.headers.as_ref().and_then(|headers| headers.get(Part::NEXT_HEADER)) {
             Some(subject) => Ok(subject.to_string()),
@@ -110,5 +111,5 @@ impl Client {
 async fn in_time<T, E: std::error::Error + Send + Sync + 'static>(
     command: impl Future<Output = Result<T, E>>,
 ) -> Result<T, Error> {
-    timeout(PATIENCE, command).await.map_err(|_| Error::away())?.map_err(Error::nats)
+    timeout(SEND_TIMEOUT, command).await.map_err(|_| Error::away())?.map_err(Error::nats)
 }

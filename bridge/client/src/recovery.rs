@@ -3,25 +3,31 @@
 use std::time::Duration;
 
 use async_nats::Subscriber;
-use inferry_schemas::{ErrorKind, Event, Job, JobError, JobKind};
-use tokio::time::{Instant, sleep};
+use inferry_schemas::timing::RENEW_EVERY;
+use inferry_schemas::{Control, ErrorKind, Event, Job, JobError, JobKind};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::attempt::Attempt;
+use crate::attempt::{Attempt, encode};
 use crate::body::Body;
 use crate::frames::Reader;
-use crate::patience::Patience;
+use crate::retry::Retries;
 use crate::seen::Seen;
 use crate::{Client, Error};
 
 /// Attempts in a row that may start and bring nothing. The job may be what kills them.
 const MAX_STRIKES: u32 = 3;
-const MAX_RENEW_EVERY: Duration = Duration::from_millis(1500);
+/// At the deadline the worker's own error, or its last frame, may be on its way.
+const DEADLINE_GRACE: Duration = Duration::from_millis(100);
 const CHECK_CONNECTION_EVERY: Duration = Duration::from_millis(50);
 
 pub(crate) struct Recovery {
     pub client: Client,
     pub reader: Reader,
-    pub patience: Patience,
+    pub retries: Retries,
+    /// The control subject of the current attempt, once a worker has shown that it has the job.
+    pub control: Option<String>,
+    /// How often a worker that had the job was taken for dead, on its silence alone.
+    pub workers_given_up: u32,
     kind: JobKind,
     model: String,
     body: Body,
@@ -44,7 +50,9 @@ impl Recovery {
         Ok(Self {
             client: client.clone(),
             reader,
-            patience: Patience::new(client.admission_patience, now),
+            retries: Retries::before_start(&client.retry, now),
+            control: None,
+            workers_given_up: 0,
             kind: job.kind(),
             model: model.to_owned(),
             seen: Seen::new(body.attempt.resume.clone().unwrap_or_default()),
@@ -64,22 +72,44 @@ impl Recovery {
             return Ok(None);
         }
         match self.client.request(self.subject(), body).await {
-            Err(error) if error.is_passing() => Ok(None),
+            Err(error) if error.is_transient() => Ok(None),
             outcome => outcome.map(Some),
         }
     }
 
-    pub async fn run(mut self, mut inbox: Option<Subscriber>) {
+    pub async fn run(mut self, inbox: Option<Subscriber>) {
+        let outcome = match self.deadline {
+            None => self.attempts(inbox).await,
+            Some(deadline) => {
+                let attempts =
+                    Box::pin(timeout_at(deadline + DEADLINE_GRACE, self.attempts(inbox)));
+                attempts.await.unwrap_or_else(|_| Err(too_late()))
+            }
+        };
+        if let Err(error) = outcome {
+            self.reader.fail(error);
+            // A worker that got the job late counts its time from then.
+            self.send_control(Control::Cancel).await;
+        }
+    }
+
+    /// Whatever is lost here is made up for by the next one, or by the lease.
+    pub async fn send_control(&self, control: Control) {
+        if let Some(subject) = self.control.clone().filter(|_| self.client.is_connected()) {
+            let _ = Box::pin(self.client.send_control(subject, encode(control))).await;
+        }
+    }
+
+    async fn attempts(&mut self, mut inbox: Option<Subscriber>) -> Result<(), Error> {
         while let Err(error) = self.attempt(inbox.take()).await {
-            if let Err(mut error) = Box::pin(self.prepare_retry(error)).await {
-                if let Error::NoWorker { model } = &mut error {
-                    model.clone_from(&self.model);
-                    // The model exists, so what became of its worker says more.
-                    error = self.loss.filter(|_| self.seen.has_start()).unwrap_or(error);
-                }
-                return self.reader.fail(error);
+            let error = error.about(&self.model);
+            if let Err(error) = Box::pin(self.prepare_retry(error)).await {
+                // The model exists, so what became of its worker says more.
+                let says_more = matches!(error, Error::NoWorker { .. }) && self.seen.has_start();
+                return Err(self.loss.take().filter(|_| says_more).unwrap_or(error));
             }
         }
+        Ok(())
     }
 
     /// Gives the reader an event that it has not had. Returns whether it has room for more.
@@ -91,21 +121,20 @@ impl Recovery {
             self.body.attempt.fingerprint = Some(start.fingerprint.clone());
         }
         if !had_start || self.seen.best > best {
-            self.patience = Patience::new(self.client.patience, now);
+            self.retries = Retries::after_start(&self.client.retry, now);
         }
         self.reader.give(frame, encoded_bytes)
     }
 
     pub fn renew_every(&self) -> Duration {
         let lease_ms = self.body.attempt.lease_ms.unwrap_or_default().unsigned_abs();
-        Duration::from_millis(lease_ms.div_ceil(3).max(1)).min(MAX_RENEW_EVERY)
+        Duration::from_millis(lease_ms.div_ceil(3).max(1)).min(RENEW_EVERY)
     }
 
     /// Waits out a NATS outage. What was published meanwhile would be sent when nobody wants it.
     pub async fn connected(&mut self) -> Result<(), Error> {
         while !self.client.is_connected() {
-            self.time_left()?;
-            if !self.patience.spend() || self.reader.cancel().is_cancelled() {
+            if !self.retries.wait_out_outage() || self.reader.cancel().is_cancelled() {
                 return Err(Error::away());
             }
             sleep(CHECK_CONNECTION_EVERY).await;
@@ -121,9 +150,13 @@ impl Recovery {
         let best = self.seen.best;
         let mut attempt = Attempt::new(self);
         let outcome = attempt.follow(inbox).await;
-        let (has_started, was_heard) = (attempt.has_started(), attempt.was_heard());
-        let has_stalled = attempt.has_stalled;
-        self.is_fresh &= !was_heard;
+        let (has_started, has_stalled) = (attempt.has_started(), attempt.has_stalled);
+        self.is_fresh &= self.control.take().is_none();
+        if matches!(&outcome, Err(Error::Job(error)) if error.is(ErrorKind::LeaseLapsed))
+            && !has_stalled
+        {
+            self.body.lengthen_lease();
+        }
         let is_busy = matches!(&outcome, Err(Error::Job(error)) if error.code == 429);
         if self.seen.best > best || has_stalled {
             self.strikes = 0;
@@ -150,16 +183,7 @@ impl Recovery {
 
     /// Readies the next attempt, or returns the error that the reader gets.
     async fn prepare_retry(&mut self, mut error: Error) -> Result<(), Error> {
-        if self.is_fresh && !self.client.is_unsettled() {
-            self.is_fresh = false;
-            match &error {
-                Error::NoWorker { .. } => return Err(error),
-                Error::Silent(_) if self.client.hides_absence_of(&self.model).await => {
-                    return Err(Error::NoWorker { model: String::new() });
-                }
-                _ => {}
-            }
-        }
+        self.client.check_served(&self.model, &error, &mut self.is_fresh).await?;
         if self.seen.has_tokens()
             && matches!(&error, Error::Job(refusal) if refusal.param.as_deref() == Some("resume")
                 && refusal.is(ErrorKind::Unsupported))
@@ -173,9 +197,14 @@ impl Recovery {
         {
             return Err(error);
         }
-        if !error.is_passing() || self.strikes == MAX_STRIKES || !self.patience.spend() {
+        let pause = self.retries.pause_after(&error, self.client.is_unsettled());
+        let is_of_use = |pause: &Duration| {
+            let is_asked = matches!(&error, Error::Job(error) if error.retry_after_ms.is_some());
+            !is_asked || self.deadline.is_none_or(|deadline| *pause < deadline - Instant::now())
+        };
+        let Some(pause) = pause.filter(is_of_use).filter(|_| self.strikes < MAX_STRIKES) else {
             return Err(error);
-        }
+        };
         if self.seen.has_start() {
             if !self.body.can_continue && self.seen.has_tokens() {
                 if !self.reader.restart() {
@@ -185,11 +214,10 @@ impl Recovery {
             }
             self.body.attempt.resume = self.seen.next_attempt();
         }
-        let pause = sleep(self.patience.backoff());
-        if self.reader.cancel().run_until_cancelled(pause).await.is_none() {
+        if self.reader.cancel().run_until_cancelled(sleep(pause)).await.is_none() {
             return Err(error);
         }
-        self.patience.spend();
+        self.retries.note_pause();
         self.loss.get_or_insert(error);
         Ok(())
     }
@@ -200,11 +228,13 @@ impl Recovery {
 
     fn time_left(&self) -> Result<Option<Duration>, Error> {
         match self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
-            Some(Duration::ZERO) => {
-                let error = JobError::new(ErrorKind::Timeout, "the job did not finish in time");
-                Err(error.with_param("timeout_ms").into())
-            }
+            Some(Duration::ZERO) => Err(too_late()),
             left => Ok(left),
         }
     }
+}
+
+fn too_late() -> Error {
+    let error = JobError::new(ErrorKind::Timeout, "the job did not finish in time");
+    error.with_param("timeout_ms").into()
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::patience::Patience;
+use crate::retry::Retries;
 use crate::{Client, Error};
 
 /// No pings come meanwhile, so a worker gets this long, and more for a large body.
@@ -23,7 +23,7 @@ impl Client {
     /// The ids of a text, or of a chat as the model's template renders it.
     ///
     /// # Errors
-    /// If the request is refused, or no worker answers within the admission patience.
+    /// If the request is refused, or no worker answers within the [`RetryPolicy`](crate::RetryPolicy).
     pub async fn tokenize(&self, model: &str, request: &Tokenize) -> Result<Tokens, Error> {
         self.query(TokenizerQuery::Tokenize, model, request).await
     }
@@ -58,19 +58,17 @@ impl Client {
         if body.len() > Job::MAX_BYTES {
             return Err(Error::TooLarge { size: body.len(), limit: Job::MAX_BYTES });
         }
-        let mut patience = Patience::new(self.admission_patience, Instant::now());
-        let mut is_fresh = true;
+        let (mut retries, mut is_fresh) =
+            (Retries::before_start(&self.retry, Instant::now()), true);
         loop {
-            match self.query_once(self.subjects.tokenizer(query, model), body.clone()).await {
-                Ok(reply) => return serde_json::from_slice(&reply).map_err(Error::protocol),
-                Err(Error::NoWorker { .. }) if is_fresh || !patience.spend() => break,
-                Err(Error::Silent(_)) if is_fresh && self.hides_absence_of(model).await => break,
-                Err(error) if !error.is_passing() || !patience.spend() => return Err(error),
-                Err(_) => sleep(patience.backoff()).await,
-            }
-            is_fresh = false;
+            let error =
+                match self.query_once(self.subjects.tokenizer(query, model), body.clone()).await {
+                    Ok(reply) => return serde_json::from_slice(&reply).map_err(Error::protocol),
+                    Err(error) => error.about(model),
+                };
+            self.check_served(model, &error, &mut is_fresh).await?;
+            sleep(retries.pause_after(&error, self.is_unsettled()).ok_or(error)?).await;
         }
-        Err(Error::NoWorker { model: model.to_owned() })
     }
 
     /// The reply's JSON, joined if it came in parts.

@@ -4,12 +4,11 @@
 //! watches its health, and joins prefill servers to decode servers.
 
 mod adapters;
-pub mod affinity;
 mod channel;
 mod engines;
 mod error;
 mod expectation;
-mod lease;
+mod guard;
 mod member;
 mod protocol;
 mod router;

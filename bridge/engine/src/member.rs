@@ -9,8 +9,8 @@ use tokio::time::{sleep, timeout};
 use tonic::transport::Endpoint;
 
 use crate::adapters::{Adapter, Profile, Role};
-use crate::affinity::Seen;
 use crate::{EngineError, Protocol, Server};
+use inferry_affinity::Seen;
 
 const DETECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_EVERY: Duration = Duration::from_millis(250);

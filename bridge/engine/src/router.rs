@@ -9,11 +9,11 @@ use inferry_generation::{EngineInfo, Generation, Step};
 use tokio::task::JoinSet;
 
 use crate::adapters::{Adapter, Part, Role};
-use crate::affinity::{Prefix, choose};
 use crate::expectation::can_take;
-use crate::lease::{Fault, Lease};
+use crate::guard::{CallGuard, Fault};
 use crate::member::Member;
 use crate::{Engine, EngineError, Server, Steps, split};
+use inferry_affinity::{PrefixHashes, choose};
 
 /// SGLang reports a few tokens less than other engines for the same context.
 const CONTEXT_SLACK: usize = 16;
@@ -77,7 +77,7 @@ impl Pool {
                 self.roles.iter().map(|&role| self.pick(role, generation, &prefix, &tried, turn));
             let Some(mut picks) = picks.collect::<Option<Vec<_>>>() else { return Err(last_error) };
             let mut suspects: Vec<_> =
-                picks.iter().map(|(at, lease)| (*at, Arc::clone(&lease.fault))).collect();
+                picks.iter().map(|(at, guard)| (*at, Arc::clone(&guard.fault))).collect();
             let mut steps = match (picks.pop(), picks.pop()) {
                 (Some((_, decode)), Some((_, prefill))) => split::call(prefill, decode, generation),
                 (Some((_, whole)), None) => whole.call(generation, Part::Whole),
@@ -112,10 +112,10 @@ impl Pool {
     }
 
     /// Empty where there is no choice of servers to read the prompt.
-    fn prefix(&self, generation: &Generation) -> Prefix {
+    fn prefix(&self, generation: &Generation) -> PrefixHashes {
         match self.members.iter().filter(|member| member.role != Role::Decode).count() {
-            ..=1 => Prefix::default(),
-            _ => Prefix::of_ids(&generation.prompt, generation.sampling.cache_key.as_deref()),
+            ..=1 => PrefixHashes::default(),
+            _ => PrefixHashes::of_ids(&generation.prompt, generation.sampling.cache_key.as_deref()),
         }
     }
 
@@ -135,10 +135,10 @@ impl Pool {
         &self,
         role: Role,
         generation: &Generation,
-        prefix: &Prefix,
+        prefix: &PrefixHashes,
         tried: &[bool],
         turn: usize,
-    ) -> Option<(usize, Lease)> {
+    ) -> Option<(usize, CallGuard)> {
         let mut candidates: Vec<_> = self.candidates(role, generation, tried).collect();
         let first = turn.checked_rem(candidates.len())?;
         candidates.rotate_left(first);
@@ -156,6 +156,6 @@ impl Pool {
         if role != Role::Decode {
             self.members[at].seen().add(prefix);
         }
-        Some((at, Lease::new(Arc::clone(&self.members[at]), adapter)))
+        Some((at, CallGuard::new(Arc::clone(&self.members[at]), adapter)))
     }
 }

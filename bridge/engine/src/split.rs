@@ -7,10 +7,10 @@ use futures_util::{Stream, StreamExt, TryFutureExt, TryStreamExt, stream};
 use inferry_generation::{Generation, Sampling, Step};
 
 use crate::adapters::{Bootstrap, Part};
-use crate::lease::Lease;
+use crate::guard::CallGuard;
 use crate::{EngineError, Steps};
 
-pub(crate) fn call(prefill: Lease, decode: Lease, generation: &Generation) -> Steps {
+pub(crate) fn call(prefill: CallGuard, decode: CallGuard, generation: &Generation) -> Steps {
     if prefill.profile().protocol.is_sglang() {
         side_by_side(prefill, decode, generation)
     } else {
@@ -38,8 +38,8 @@ fn about_answer(decode: Step) -> Step {
 
 /// vLLM: prefill runs to its end, and hands over what decode needs to fetch its cache.
 async fn in_turn(
-    prefill: Lease,
-    decode: Lease,
+    prefill: CallGuard,
+    decode: CallGuard,
     generation: Generation,
 ) -> Result<Steps, EngineError> {
     let with = |sampling| Generation { sampling: Arc::new(sampling), ..generation.clone() };
@@ -66,7 +66,7 @@ async fn in_turn(
 }
 
 /// SGLang: both get the call at once, and meet in a room of prefill's bootstrap server.
-fn side_by_side(prefill: Lease, decode: Lease, generation: &Generation) -> Steps {
+fn side_by_side(prefill: CallGuard, decode: CallGuard, generation: &Generation) -> Steps {
     let part = Part::Meet(Bootstrap {
         host: prefill.host().to_owned(),
         port: prefill.profile().bootstrap_port,

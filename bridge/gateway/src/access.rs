@@ -60,7 +60,7 @@ impl Access {
         });
         let Some(origin) = allowed else { return cors };
         cors.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        let exposed = "x-request-id, request-id, retry-after";
+        let exposed = "x-request-id, request-id, retry-after, retry-after-ms";
         cors.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, fixed(exposed));
         if request.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD) {
             cors.insert(header::ACCESS_CONTROL_ALLOW_METHODS, fixed("GET, POST"));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
-use hyper::header::{self, HeaderValue};
+use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use inferry_api::{anthropic, http_error, openai};
 use inferry_client::schemas::{JobError, TraceContext, Usage};
@@ -89,10 +89,17 @@ fn status_of(error: &JobError, route: Route, headers: &mut HeaderMap) -> StatusC
         405 if route.method() == "GET" => Some((header::ALLOW, "GET, HEAD")),
         405 => Some((header::ALLOW, "POST")),
         408 | 413 => Some((header::CONNECTION, "close")),
-        429 | 503 => Some((header::RETRY_AFTER, "1")),
         _ => None,
     };
     headers.extend(companion.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    if matches!(error.code, 429 | 503) {
+        let seconds = error.retry_after_ms.unwrap_or(0).div_ceil(1000).max(1);
+        headers.insert(header::RETRY_AFTER, seconds.into());
+        // OpenAI's and Anthropic's SDKs prefer this one.
+        headers.extend(
+            error.retry_after_ms.map(|ms| (HeaderName::from_static("retry-after-ms"), ms.into())),
+        );
+    }
     let status = StatusCode::from_u16(error.code).ok().filter(|_| error.code >= 400);
     status.unwrap_or(StatusCode::BAD_GATEWAY)
 }

@@ -9,16 +9,15 @@ use inferry_client::async_nats::connection::State;
 use inferry_client::schemas::{
     Encoding, ErrorKind, Event, Job, JobError, ServedModel, Start, TraceContext,
 };
-use inferry_client::{Client, Error, Frames};
-use tokio::time::{Instant, sleep, timeout};
+use inferry_client::{Client, Error, Frames, RetryPolicy};
+use tokio::time::Instant;
 
 /// How long a full fleet is tried. After that, to wait is the caller's choice.
-const ADMISSION_PATIENCE: Duration = Duration::from_secs(1);
-/// How much longer a request waits for NATS, and then for the workers to reconnect as well.
-const OUTAGE_PATIENCE: Duration = Duration::from_secs(4);
-/// How much longer it is sent again while only silent workers get it.
-const SILENCE_PATIENCE: Duration = Duration::from_secs(15);
-const RETRY_AFTER: Duration = Duration::from_millis(100);
+const RETRY_REFUSALS: Duration = Duration::from_secs(1);
+/// How long a request waits for NATS, and then for the workers to reconnect as well.
+const RETRY_OUTAGE: Duration = Duration::from_secs(5);
+/// How long it is sent again while only silent workers get it.
+const RETRY_SILENCE: Duration = Duration::from_secs(18);
 /// Asking the fleet takes 200 ms, and a harness tokenizes thousands of texts one by one.
 const MODEL_LIST_LIFE: Duration = Duration::from_secs(10);
 /// A longer name is no model's, and is not worth a question.
@@ -32,8 +31,10 @@ pub(crate) struct Fleet {
 
 impl Fleet {
     pub fn attach(&self, client: Client) {
-        let client = client.with_encoding(Encoding::Bincode);
-        let _ = self.client.set(client.with_admission_patience(ADMISSION_PATIENCE));
+        let mut retry = RetryPolicy::default();
+        (retry.refusals, retry.outage, retry.silence) =
+            (RETRY_REFUSALS, RETRY_OUTAGE, RETRY_SILENCE);
+        let _ = self.client.set(client.with_encoding(Encoding::Bincode).with_retry_policy(retry));
     }
 
     pub fn is_connected(&self) -> bool {
@@ -47,46 +48,30 @@ impl Fleet {
         job: &Job,
         trace: Option<&TraceContext>,
     ) -> Result<(Start, Frames), JobError> {
-        let started = self.ask(model, |client| async move {
+        self.ask(model, |client| async move {
             let mut frames = client.clone().with_trace(trace.cloned()).stream(model, job).await?;
             match frames.try_next().await?.map(|frame| frame.event) {
                 Some(Event::Start(start)) => Ok((start, frames)),
                 _ => Err(Error::Protocol("the first frame is no `start`".into())),
             }
-        });
-        let Some(ms @ 1..) = job.timeout_ms else { return started.await };
-        timeout(Duration::from_millis(ms.unsigned_abs()), started).await.map_err(|_| {
-            JobError::new(ErrorKind::Timeout, "the job did not start in time")
-                .with_param("timeout_ms")
-        })?
+        })
+        .await
     }
 
-    /// The client has one patience for all causes. This adds more for those that pass by themselves.
+    /// Puts a question about a model to the client, which does all the retrying.
     pub async fn ask<'a, T, Asking: Future<Output = Result<T, Error>>>(
         &'a self,
         model: &str,
-        question: impl Fn(&'a Client) -> Asking,
+        question: impl FnOnce(&'a Client) -> Asking,
     ) -> Result<T, JobError> {
         if model.is_empty() || model.len() > MAX_MODEL_BYTES {
             return Err(no_such_model(model));
         }
         let client = self.client.get().ok_or_else(nats_away)?;
-        let mut first_failure = None;
-        loop {
-            let error = match question(client).await {
-                Ok(answer) => return Ok(answer),
-                Err(error) => error,
-            };
-            let waited = first_failure.get_or_insert_with(Instant::now).elapsed();
-            match error {
-                Error::Silent(_) | Error::Gap { .. } if waited < SILENCE_PATIENCE => {}
-                Error::Nats(_) if waited < OUTAGE_PATIENCE => {}
-                Error::NoWorker { .. } if waited < OUTAGE_PATIENCE && client.is_unsettled() => {}
-                Error::NoWorker { .. } => return Err(no_such_model(model)),
-                error => return Err(failure(error)),
-            }
-            sleep(RETRY_AFTER).await;
-        }
+        question(client).await.map_err(|error| match error {
+            Error::NoWorker { .. } => no_such_model(model),
+            error => failure(error),
+        })
     }
 
     /// One entry for each model, with the shortest context among its workers.

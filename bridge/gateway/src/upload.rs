@@ -89,7 +89,10 @@ impl Uploads {
 
     fn take(&self, bytes: usize, share: &mut Option<OwnedSemaphorePermit>) -> Result<(), JobError> {
         let room = Arc::clone(&self.bytes).try_acquire_many_owned(bytes as u32);
-        let full = |_| JobError::new(ErrorKind::Overloaded, "the gateway is full: retry");
+        let full = |_| {
+            JobError::new(ErrorKind::Overloaded, "the gateway is full: retry")
+                .with_retry_after(Duration::from_secs(1))
+        };
         match (room.map_err(full)?, share) {
             (room, Some(share)) => share.merge(room),
             (room, share) => *share = Some(room),

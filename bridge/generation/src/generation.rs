@@ -15,6 +15,22 @@ pub struct Generation {
     pub trace: Option<TraceContext>,
 }
 
+impl Generation {
+    /// The call that goes on from these sampled ids.
+    pub fn after(&self, ids: &[u32]) -> Self {
+        let mut next = Self {
+            prompt: self.prompt.iter().chain(ids).copied().collect(),
+            max_tokens: self.max_tokens.saturating_sub(ids.len() as u32).max(1),
+            min_tokens: self.min_tokens.saturating_sub(ids.len() as u32),
+            ..self.clone()
+        };
+        if next.sampling.prompt_logprobs.is_some() {
+            Arc::make_mut(&mut next.sampling).prompt_logprobs = None;
+        }
+        next
+    }
+}
+
 /// What all the calls of a job have in common.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {

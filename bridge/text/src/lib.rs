@@ -17,4 +17,4 @@ pub use format::{reasoning_parser_names, tool_parser_names};
 pub use model::{FILE_NAMES, Files, LoadError, Model, ModelOptions};
 pub use output::Choice;
 pub use plan::Plan;
-pub use validate::{invalid, limits, whole_in};
+pub use validate::{Checked, invalid, limits, whole_in};

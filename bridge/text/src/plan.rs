@@ -21,7 +21,6 @@ pub struct Plan {
     pub(crate) call_ids: CallIds,
     pub(crate) constraint_field: Option<&'static str>,
     pub(crate) warnings: Vec<String>,
-    pub(crate) is_pinned: bool,
     /// By choice.
     pub(crate) earlier: BTreeMap<usize, Earlier>,
 }
@@ -50,9 +49,15 @@ impl Plan {
         self.constraint_field
     }
 
-    /// Whether the job names a `fingerprint`.
-    pub fn is_pinned(&self) -> bool {
-        self.is_pinned
+    /// Whether an engine that takes a choice's tokens as part of its prompt samples on as it would
+    /// have. It would lose its random state, the counts behind penalties, or a grammar's state.
+    pub fn can_continue_exactly(&self) -> bool {
+        let sampling = &*self.sampling;
+        self.seeds.iter().all(Option::is_none)
+            && [sampling.frequency_penalty, sampling.presence_penalty, sampling.repetition_penalty]
+                == [0.0, 0.0, 1.0]
+            && sampling.constraint.is_none()
+            && !sampling.hidden_states
     }
 
     pub fn choice_count(&self) -> usize {
@@ -62,7 +67,7 @@ impl Plan {
     /// The engine call for a choice. `index` must be below [`Self::choice_count`].
     pub fn generation(&self, index: usize) -> Generation {
         let prompt = self.prompt(index);
-        let mut generation = Generation {
+        let generation = Generation {
             prompt: Arc::clone(&prompt.ids),
             // To score a prompt, an engine must sample a token. The choice drops it.
             max_tokens: prompt.max_tokens.max(1),
@@ -71,15 +76,10 @@ impl Plan {
             sampling: Arc::clone(&self.sampling),
             trace: None,
         };
-        if let Some(Earlier { ids, .. }) = self.earlier.get(&index) {
-            generation.prompt = prompt.ids.iter().chain(ids).copied().collect();
-            generation.max_tokens = (prompt.max_tokens - ids.len() as u32).max(1);
-            generation.min_tokens = self.rules.min_tokens.saturating_sub(ids.len() as u32);
-            if self.sampling.prompt_logprobs.is_some() {
-                Arc::make_mut(&mut generation.sampling).prompt_logprobs = None;
-            }
+        match self.earlier.get(&index) {
+            Some(earlier) => generation.after(&earlier.ids),
+            None => generation,
         }
-        generation
     }
 
     /// The state machine for a choice, whose events aim to encode to at most `max_frame_bytes`.

@@ -1,7 +1,6 @@
-//! A worker's life: it serves, drains, and hands back what is left.
+//! A worker's parts and its life: it serves, drains, and hands back what is left.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_nats::SubscribeError;
@@ -9,19 +8,35 @@ use inferry_engine::Engine;
 use inferry_telemetry::Watched;
 use inferry_text::Model;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use crate::dispatch::Inboxes;
-use crate::{Config, Shared, affinity, batch, peers};
+use crate::Config;
+use crate::batch::Rows;
+use crate::bus::Bus;
+use crate::intake::Intake;
+use crate::job::Runner;
+use crate::lanes::Lanes;
+use crate::observe::{Counts, Discovery, Gauges};
+use crate::placement::Placement;
+use crate::reply::Replies;
 
-const EXPIRE_EVERY: Duration = Duration::from_millis(250);
+const CHECK_DRAIN_EVERY: Duration = Duration::from_millis(50);
 /// How long jobs may still come, from servers that have not yet heard that the worker has left.
 const STRAGGLERS: Duration = Duration::from_millis(200);
 /// How long a stopping worker tries to get its last frames out.
 const FAREWELL: Duration = Duration::from_secs(3);
 
 pub struct Worker {
-    shared: Arc<Shared>,
-    inboxes: Inboxes,
+    intake: Intake,
+    rows: Arc<Rows>,
+    runner: Arc<Runner>,
+    gauges: Arc<Gauges>,
+    /// The tasks of jobs, rows and tokenizer queries.
+    jobs: TaskTracker,
+    draining: CancellationToken,
+    drain_timeout: Duration,
+    _scheduler: AbortOnDropHandle<()>,
 }
 
 impl Worker {
@@ -31,87 +46,90 @@ impl Worker {
         model: Model,
         config: Config,
     ) -> Result<Self, SubscribeError> {
-        let shared = Arc::new(Shared::new(nats, engine, model, config));
-        Ok(Self { inboxes: Inboxes::subscribe(&shared).await?, shared })
+        let (bus, model) = (Arc::new(Bus::new(nats, config.subjects.clone())), Arc::new(model));
+        let (jobs, draining) = (TaskTracker::new(), CancellationToken::new());
+        let (placement, scheduler) = Placement::start(&bus, &engine, &model, &config).await?;
+        let runner = Arc::new(Runner {
+            model: Arc::clone(&model),
+            engine: Arc::clone(&engine),
+            lanes: Lanes::new(),
+            placement: placement.clone(),
+            replies: Replies::new(Arc::clone(&bus), &config),
+            counts: Arc::new(Counts::new(model.name(), &bus.worker)),
+        });
+        let rows = Rows::new(Arc::clone(&runner), config.batch_slots(), &jobs, &draining);
+        let uploads = Arc::default();
+        let gauges = Arc::new(Gauges {
+            counts: Arc::clone(&runner.counts),
+            slots: config.max_concurrency as usize,
+            replay_budget: Arc::clone(&runner.replies.budget),
+            uploads: Arc::clone(&uploads),
+            batches: Arc::clone(&rows.sources),
+            jobs: jobs.clone(),
+            draining: draining.clone(),
+            bus: Arc::clone(&bus),
+            engine,
+            placement,
+        });
+        let discovery = Discovery::new(bus, &model, Arc::clone(&gauges));
+        let intake =
+            Intake::subscribe(Arc::clone(&runner), uploads, discovery, jobs.clone()).await?;
+        let drain_timeout = config.drain_timeout;
+        Ok(Self {
+            intake,
+            rows,
+            runner,
+            gauges,
+            jobs,
+            draining,
+            drain_timeout,
+            _scheduler: scheduler,
+        })
     }
 
     /// For the `--metrics` port.
     pub fn watched(&self) -> Arc<dyn Watched> {
-        self.shared.clone()
+        self.gauges.clone()
     }
 
     /// Serves until a `signal`, then finishes its jobs. At the next one, or after the drain timeout,
     /// it ends them with a retryable error.
     pub async fn serve(mut self, mut signal: impl AsyncFnMut()) {
-        let shared = &Arc::clone(&self.shared);
-        let (model, fingerprint) = (shared.model.name(), shared.model.fingerprint());
-        tracing::info!(model, fingerprint, worker = shared.id, "ready");
-        let taking_rows = batch::start(shared);
-        self.listen_until(async {
-            tokio::select! {
-                () = signal() => {}
-                () = peers::lend_slots(shared) => {}
-                () = affinity::announce(shared) => {}
-            }
-        })
-        .await;
+        let Runner { model, replies, placement, .. } = &*Arc::clone(&self.runner);
+        let worker = &replies.bus.worker;
+        tracing::info!(model = model.name(), fingerprint = model.fingerprint(), worker, "ready");
+        let taking_rows = self.draining.clone().drop_guard();
+        self.rows.start();
+        self.intake.listen_until(signal()).await;
 
         drop(taking_rows);
-        shared.is_draining.store(true, Relaxed);
-        tracing::info!(jobs = shared.jobs.len(), "draining");
+        placement.drain();
+        tracing::info!(jobs = self.jobs.len(), "draining");
         tokio::select! {
-            _ = timeout(shared.config.drain_timeout, self.drain()) => {}
+            _ = timeout(self.drain_timeout, self.drain()) => {}
             () = signal() => {}
         }
 
-        tracing::info!(jobs = shared.jobs.len(), "stopping");
-        self.inboxes.work.clear();
-        shared.stopping.cancel();
+        tracing::info!(jobs = self.jobs.len(), "stopping");
+        self.intake.close();
+        replies.stopping.cancel();
+        self.jobs.close();
         let farewell = async {
-            for tasks in [&shared.jobs, &shared.errands] {
-                tasks.close();
-                tasks.wait().await;
-            }
-            shared.nats.flush().await
+            self.jobs.wait().await;
+            replies.bus.flush().await;
         };
         let _ = timeout(FAREWELL, farewell).await;
     }
 
     async fn drain(&mut self) {
-        let shared = Arc::clone(&self.shared);
-        for subscription in &mut self.inboxes.work {
-            // The server reads this count as none and unsubscribes at once, while the client still
-            // takes what is on its way. `Subscriber::drain` would drop that.
-            let _ = subscription.unsubscribe_after(u64::MAX).await;
-        }
-        self.listen_until(sleep(STRAGGLERS)).await;
-        self.inboxes.work.clear();
-
-        let has_work = || {
-            !shared.jobs.is_empty()
-                || shared.peers.has_reserved()
-                || shared.uploads.held_bytes() > 0
-        };
-        while has_work() {
-            self.listen_until(sleep(EXPIRE_EVERY / 5)).await;
-        }
-    }
-
-    async fn listen_until(&mut self, end: impl Future<Output = ()>) {
-        let shared = &self.shared;
-        let expire = async {
-            loop {
-                shared.controls.expire();
-                shared.uploads.expire();
-                shared.peers.expire();
-                sleep(EXPIRE_EVERY).await;
-            }
-        };
-        tokio::select! {
-            () = end => {}
-            () = self.inboxes.listen(shared) => {}
-            () = peers::borrow_slots(shared) => {}
-            () = expire => {}
+        self.intake.unsubscribe().await;
+        self.intake.listen_until(sleep(STRAGGLERS)).await;
+        self.intake.close();
+        while !self.jobs.is_empty()
+            || self.runner.placement.holdings().incoming > 0
+            || self.gauges.uploads.held_bytes() > 0
+        {
+            self.intake.listen_until(sleep(CHECK_DRAIN_EVERY)).await;
         }
     }
 }

@@ -15,6 +15,7 @@ mod unused;
 
 use std::sync::Arc;
 
+use inferry_generation::{Constraint, Sampling};
 use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Stop};
 
 use crate::format::Ids;
@@ -27,30 +28,61 @@ pub(crate) use knobs::{Knobs, KnobsAsked};
 use limits::{MAX_SAMPLES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS, MAX_STOPS};
 pub(crate) use tools::Tool;
 
+/// A job whose fields are valid, as far as that shows without its prompt.
+pub struct Checked {
+    kind: JobKind,
+    rules: Rules,
+    constraint: Option<(&'static str, Constraint)>,
+    sampling: Sampling,
+    samples: u32,
+    max_tokens: u32,
+    warnings: Warnings,
+}
+
 impl Model {
-    /// Validates, renders and tokenizes a job. A long prompt makes this slow.
-    ///
-    /// The ids of tool calls derive from `job.job_id`.
-    pub fn plan(self: &Arc<Self>, kind: JobKind, job: &Job) -> Result<Plan, JobError> {
+    /// The quick half of validation, so that a bad job need not wait for a slot to be refused.
+    pub fn check(&self, kind: JobKind, job: &Job) -> Result<Checked, JobError> {
         let mut warnings = Warnings::default();
         check_identity(self, job)?;
         unused::check(job, kind, &mut warnings)?;
         let rules = rules(self, job, kind)?;
-        let mut constraint = constraint::find(job)?;
+        let constraint = constraint::find(job)?;
+        let sampling = sampling::sampling(self, job, &rules)?;
+        let samples = whole_in("n", job.n, 1..=MAX_SAMPLES)?.unwrap_or(1);
+        let max_tokens = prompts::max_tokens(job, kind, &rules)?;
+        Ok(Checked { kind, rules, constraint, sampling, samples, max_tokens, warnings })
+    }
+
+    /// Both halves.
+    pub fn plan(self: &Arc<Self>, kind: JobKind, job: &Job) -> Result<Plan, JobError> {
+        self.check(kind, job)?.plan(self, job)
+    }
+}
+
+impl Checked {
+    /// Renders and tokenizes the job that was checked. A long prompt makes this slow.
+    ///
+    /// The ids of tool calls derive from `job.job_id`.
+    pub fn plan(self, model: &Arc<Model>, job: &Job) -> Result<Plan, JobError> {
+        let Self { kind, rules, mut constraint, mut sampling, samples, max_tokens, mut warnings } =
+            self;
+        let capabilities = &model.engine.capabilities;
         let (rendered, syntax) = match kind {
             JobKind::Completion => (None, None),
             _ => {
-                let chat = chat::chat(self, job, &mut constraint, &mut warnings)?;
+                let chat = chat::chat(model, job, &mut constraint, &mut warnings)?;
                 (Some(chat.prompt), chat.syntax)
             }
         };
-        let constraint_field = constraint.as_ref().map(|(field, _)| *field);
-        let sampling = sampling::sampling(self, job, &rules, constraint)?;
-        let samples = whole_in("n", job.n, 1..=MAX_SAMPLES)?.unwrap_or(1);
-        let seeds = sampling::seeds(job.seed, samples, &self.engine.capabilities, &mut warnings);
-        let prompts = prompts::prompts(self, job, kind, &rules, samples, rendered)?;
+        let constraint_field;
+        (constraint_field, sampling.constraint) = constraint.unzip();
+        if let Some(field) = constraint_field {
+            sampling::check_constraint(field, &rules, capabilities)?;
+        }
+        let seeds = sampling::seeds(job.seed, samples, capabilities, &mut warnings);
+        let prompts = prompts::prompts(model, job, max_tokens, &rules, samples, rendered)?;
         let mut plan = Plan {
-            model: Arc::clone(self),
+            model: Arc::clone(model),
             prompts,
             seeds,
             sampling: Arc::new(sampling),
@@ -58,11 +90,13 @@ impl Model {
             syntax,
             call_ids: CallIds {
                 job_id: job.job_id.clone().unwrap_or_default(),
-                short: self.parsers.tools.is_some_and(|format| matches!(format.ids, Ids::Short(_))),
+                short: model
+                    .parsers
+                    .tools
+                    .is_some_and(|format| matches!(format.ids, Ids::Short(_))),
             },
             constraint_field,
             warnings: warnings.into_list(),
-            is_pinned: job.fingerprint.is_some(),
             earlier: Default::default(),
         };
         plan.earlier = resume::earlier(&plan, job.resume.as_deref().unwrap_or_default())?;

@@ -19,12 +19,11 @@ enum Source<'a> {
 pub(super) fn prompts(
     model: &Model,
     job: &Job,
-    kind: JobKind,
+    max_tokens: u32,
     rules: &Rules,
     samples: u32,
     rendered: Option<String>,
 ) -> Result<Vec<Prompt>, JobError> {
-    let max_tokens = max_tokens(job, kind, rules)?;
     let (field, sources) = match rendered {
         Some(chat) => ("messages", vec![Source::Rendered(chat)]),
         None => ("prompt", completion_sources(job, samples)?),
@@ -45,7 +44,7 @@ pub(super) fn prompts(
     Ok(prompts)
 }
 
-fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32, JobError> {
+pub(super) fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32, JobError> {
     let (field, asked) = either(
         ("max_tokens", job.max_tokens),
         ("max_completion_tokens", job.max_completion_tokens),

@@ -1,6 +1,6 @@
 //! What the engine is asked to do.
 
-use inferry_generation::{Capabilities, Constraint, Sampling};
+use inferry_generation::{Capabilities, Sampling};
 use inferry_schemas::{Job, JobError, JobKind, Logprobs};
 
 use super::check::{Warnings, invalid, unsupported, whole_in};
@@ -31,16 +31,8 @@ pub(super) fn logprobs(job: &Job, kind: JobKind, most: u32) -> Result<Option<u32
     }
 }
 
-pub(super) fn sampling(
-    model: &Model,
-    job: &Job,
-    rules: &Rules,
-    constraint: Option<(&str, Constraint)>,
-) -> Result<Sampling, JobError> {
-    let capabilities = &model.engine.capabilities;
-    if let Some((field, _)) = constraint {
-        check_constraint(field, rules, capabilities)?;
-    }
+/// With no constraint, since a chat's is known only once it is rendered.
+pub(super) fn sampling(model: &Model, job: &Job, rules: &Rules) -> Result<Sampling, JobError> {
     let Knobs {
         temperature,
         top_p,
@@ -64,7 +56,7 @@ pub(super) fn sampling(
         stop_token_ids: rules.stop_token_ids.iter().copied().collect(),
         eos_token_ids: model.eos_ids.iter().copied().collect(),
         ignore_eos: rules.ignore_eos,
-        constraint: constraint.map(|(_, constraint)| constraint),
+        constraint: None,
         logprobs: rules.logprobs,
         prompt_logprobs: rules.logprobs.filter(|_| rules.echo),
         hidden_states: rules.hidden_states,
@@ -72,7 +64,7 @@ pub(super) fn sampling(
     })
 }
 
-fn check_constraint(
+pub(super) fn check_constraint(
     field: &str,
     rules: &Rules,
     capabilities: &Capabilities,

@@ -82,7 +82,6 @@ fn only_value(name: &str, job: &Job, kind: JobKind) -> Option<Value> {
         "include_reasoning" | "separate_reasoning" | "stream_reasoning" => json!(true),
         "length_penalty" => json!(1),
         "modalities" => json!(["text"]),
-        "priority" => json!(0),
         "verbosity" => json!("medium"),
         _ => return None,
     })

@@ -143,7 +143,8 @@ impl Held {
         let mut has_warned = false;
         loop {
             let Err(error) = attempt().await else { return Ok(()) };
-            if self.source.ended.is_cancelled() || self.rows.shared.stopping.is_cancelled() {
+            if self.source.ended.is_cancelled() || self.rows.runner.replies.stopping.is_cancelled()
+            {
                 return Err(error);
             }
             if let Error::Full(cause) = &error {

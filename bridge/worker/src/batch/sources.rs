@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use async_nats::connection::State::Connected;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use inferry_store::{BatchId, Error, Info, Queue, Store};
 use jiff::Timestamp;
@@ -19,7 +18,7 @@ use crate::lock;
 const LIST_EVERY: Duration = Duration::from_secs(2);
 /// Listing costs the server more with each batch that it keeps.
 const LIST_PAUSE_PER_BATCH: Duration = Duration::from_millis(10);
-/// Without leave to use JetStream, each attempt is an error in the server's log.
+/// Without permission to use JetStream, each attempt is an error in the server's log.
 const LONGEST_LIST_PAUSE: Duration = Duration::from_secs(30);
 const LEAST_LIST_PAUSE: Duration = Duration::from_millis(50);
 const EMPTY_PAUSE: Duration = Duration::from_millis(200);
@@ -149,7 +148,7 @@ pub(super) async fn watch(rows: Arc<Rows>, store: Store) {
             }
             Err(error) => {
                 tracing::debug!(%error, "can't list batches");
-                let is_connected = rows.shared.nats.connection_state() == Connected;
+                let is_connected = rows.runner.replies.bus.is_connected();
                 let is_ignored = is_connected && matches!(error, Error::Silent);
                 backoff =
                     (backoff * 2).min(if is_ignored { LONGEST_LIST_PAUSE } else { LIST_EVERY });
@@ -204,7 +203,7 @@ async fn check(rows: &Rows, info: &Info) -> Result<(), Error> {
     } else if !info.allows_direct() {
         return Err(Error::Unavailable("the batch's stream needs `allow_direct`".to_owned()));
     }
-    let source = sources.source(info, rows.shared.model.name());
+    let source = sources.source(info, rows.runner.model.name());
     if !source.needs_check(info) {
         return Ok(());
     }

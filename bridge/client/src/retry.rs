@@ -1,0 +1,156 @@
+//! Whether a job is sent again, and when.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::Error;
+
+const DEFAULT_LIMIT: Duration = Duration::from_secs(30);
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_millis(500);
+/// Enough for several outages while a job waits in queues, yet a job that kills its workers ends.
+const MAX_REFILLS: u32 = 3;
+
+/// How long a job is sent again, by what stands in its way. Each is 30 s by default, and a job's
+/// `timeout_ms` ends all of them.
+///
+/// Before `start`, each limit holds for a run of failures of its kind, and the longest for all
+/// together. Time in a worker's queue does not count, and makes up for earlier failures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RetryPolicy {
+    /// Workers refuse the job: the fleet is full, or has no engine.
+    pub refusals: Duration,
+    /// The workers that get the job say nothing.
+    pub silence: Duration,
+    /// NATS is away, or has only just come back.
+    pub outage: Duration,
+    /// After `start`, whatever the cause. Each token resets it.
+    pub continuation: Duration,
+}
+
+impl Default for RetryPolicy {
+    fn default() -> Self {
+        let [refusals, silence, outage, continuation] = [DEFAULT_LIMIT; 4];
+        Self { refusals, silence, outage, continuation }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cause {
+    Refusal,
+    Silence,
+    Outage,
+}
+
+/// What is left of a policy, for one job.
+pub(crate) struct Retries {
+    /// By cause.
+    limits: [Duration; 3],
+    left: Duration,
+    refill_left: Duration,
+    /// The latest cause, and the time that it has taken.
+    run: (Cause, Duration),
+    is_hearing: bool,
+    since: Instant,
+    backoff: Duration,
+}
+
+impl Retries {
+    pub fn before_start(policy: &RetryPolicy, now: Instant) -> Self {
+        Self::new([policy.refusals, policy.silence, policy.outage], now)
+    }
+
+    pub fn after_start(policy: &RetryPolicy, now: Instant) -> Self {
+        Self::new([policy.continuation; 3], now)
+    }
+
+    fn new(limits: [Duration; 3], since: Instant) -> Self {
+        let (left, run) = (longest(limits), (Cause::Refusal, Duration::ZERO));
+        let refill_left = left.saturating_mul(MAX_REFILLS);
+        Self { limits, left, refill_left, run, is_hearing: false, since, backoff: FIRST_BACKOFF }
+    }
+
+    pub fn note_sign_of_life(&mut self, now: Instant) {
+        let heard_for = now - std::mem::replace(&mut self.since, now);
+        if std::mem::replace(&mut self.is_hearing, true) {
+            let refill = heard_for.min(longest(self.limits) - self.left).min(self.refill_left);
+            (self.left, self.refill_left) = (self.left + refill, self.refill_left - refill);
+            self.run.1 = self.run.1.saturating_sub(refill);
+        }
+    }
+
+    /// Counts a wait for NATS. Returns whether it may go on.
+    pub fn wait_out_outage(&mut self) -> bool {
+        !self.spend(Cause::Outage).is_zero()
+    }
+
+    /// The pause before the next attempt, or `None` if there is to be none. It is random, since the
+    /// callers of a lost worker all start at once.
+    pub fn pause_after(&mut self, error: &Error, is_unsettled: bool) -> Option<Duration> {
+        let left = self.spend(match error {
+            Error::Silent(_) | Error::Gap { .. } => Cause::Silence,
+            Error::Nats(_) => Cause::Outage,
+            Error::NoWorker { .. } if is_unsettled => Cause::Outage,
+            _ => Cause::Refusal,
+        });
+        let asked = if let Error::Job(error) = error { error.retry_after_ms } else { None };
+        let asked = Duration::from_millis(asked.unwrap_or(0));
+        let backoff = self.backoff.mul_f32(rand::random_range(0.5..=1.0));
+        self.backoff = MAX_BACKOFF.min(2 * self.backoff);
+        (error.is_transient() && asked < left).then(|| asked.saturating_add(backoff).min(left))
+    }
+
+    /// Counts a pause now, or the next sign of life would make it free.
+    pub fn note_pause(&mut self) {
+        self.spend(self.run.0);
+    }
+
+    /// Counts the time since the last sign of life, and returns what is left for this cause.
+    fn spend(&mut self, cause: Cause) -> Duration {
+        let now = Instant::now();
+        let spent = now - std::mem::replace(&mut self.since, now);
+        self.is_hearing = false;
+        self.left = self.left.saturating_sub(spent);
+        self.run = (cause, spent + if self.run.0 == cause { self.run.1 } else { Duration::ZERO });
+        self.left.min(self.limits[cause as usize].saturating_sub(self.run.1))
+    }
+}
+
+fn longest(limits: [Duration; 3]) -> Duration {
+    limits.into_iter().fold(Duration::ZERO, Duration::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use inferry_schemas::{ErrorKind, JobError};
+
+    use super::*;
+
+    #[test]
+    fn a_wait_in_a_queue_makes_up_for_silence_but_not_for_ever() {
+        let (now, seconds) = (Instant::now(), Duration::from_secs);
+        let mut retries = Retries::after_start(&RetryPolicy::default(), now);
+        let left_after_each_outage_and_wait = [(); 6].map(|()| {
+            (retries.left, retries.is_hearing) = (retries.left - seconds(20), false);
+            retries.note_sign_of_life(now);
+            retries.note_sign_of_life(now + seconds(60));
+            let left = retries.left.as_secs();
+            retries.left = retries.left.max(seconds(20));
+            left
+        });
+        assert_eq!(left_after_each_outage_and_wait, [30, 30, 30, 30, 20, 0]);
+    }
+
+    #[test]
+    fn a_job_comes_back_no_sooner_than_it_was_asked_to_or_not_at_all() {
+        let policy = RetryPolicy { refusals: Duration::from_secs(20), ..RetryPolicy::default() };
+        let pauses = [2, 25, u64::MAX].map(|seconds| {
+            let full = JobError::new(ErrorKind::Overloaded, "");
+            let full = full.with_retry_after(Duration::from_secs(seconds)).into();
+            Retries::before_start(&policy, Instant::now()).pause_after(&full, false)
+        });
+        assert_eq!(pauses.map(|pause| Some(pause?.as_secs())), [Some(2), None, None]);
+    }
+}

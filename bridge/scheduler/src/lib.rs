@@ -1,0 +1,259 @@
+//! Where and when each job runs. Every worker has one [`Scheduler`], and none of them leads.
+//!
+//! It is a state machine with no I/O and no clock. Its owner tells it what happened with
+//! [`Scheduler::handle`], does all that [`Scheduler::poll_action`] then gives, and sends
+//! [`Event::Timeout`] at [`Scheduler::poll_timeout`].
+//!
+//! A job looks for the worker that has its prefix (`placement`), waits in a `queue`, and gets one of
+//! the `slots` (`dispatch`): here, or by a `handover` at one of the `peers`. If it can't, it is
+//! refused (`shedding`).
+
+mod directory;
+mod dispatch;
+mod event;
+mod gossip;
+mod handover;
+pub mod message;
+mod peers;
+mod placement;
+mod queue;
+mod shedding;
+mod slots;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::time::{Duration, Instant};
+
+pub use event::{Action, Class, Event, GivesWay, JobId, Movable, Refusal, Ticket};
+use gossip::Gossip;
+use handover::Handovers;
+use message::{Body, GrantId, Message, PeerId};
+use peers::Peers;
+pub use placement::MIN_PREFIX_BYTES;
+use placement::Placement;
+use queue::{Entry, Queue};
+use shedding::Shedding;
+use slots::Slots;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// New for each process.
+    pub id: PeerId,
+    /// A hash of the model's fingerprint.
+    pub fingerprint: u64,
+    pub slots: usize,
+    /// How many of them batch rows may take.
+    pub batch_slots: usize,
+    pub max_queue: usize,
+    /// How long a job waits for a peer to say who has its prefix. Zero is no affinity among workers.
+    pub affinity_wait: Duration,
+}
+
+/// What a scheduler holds now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holdings {
+    /// Taken, or kept for a job that is on its way.
+    pub slots_busy: usize,
+    /// The further batch rows that would start at once.
+    pub room_for_rows: usize,
+    /// Jobs that peers have been asked to send.
+    pub incoming: usize,
+    pub peers: usize,
+}
+
+pub struct Scheduler {
+    config: Config,
+    /// The time of the event that is being handled.
+    now: Instant,
+    engine_lost_at: Option<Instant>,
+    is_draining: bool,
+    /// The grants that peers have declined since a job last started.
+    declines: usize,
+    queue: Queue,
+    slots: Slots,
+    peers: Peers,
+    gossip: Gossip,
+    handovers: Handovers,
+    placement: Placement,
+    shedding: Shedding,
+    /// All are short, so none is ever cancelled: one whose cause has gone does nothing.
+    timers: BinaryHeap<Reverse<(Instant, Timer)>>,
+    /// Sent once the event is handled, so that each message has the status that results from it.
+    outbox: Vec<(Recipient, Body)>,
+    actions: VecDeque<Action>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Search(JobId),
+    Hold(GrantId),
+    Recall(JobId),
+    Overflow(JobId),
+    EngineCheck,
+    Dispatch,
+}
+
+enum Recipient {
+    All,
+    Peer(PeerId),
+    /// The message goes with this job.
+    WithJob(PeerId, JobId),
+}
+
+impl Scheduler {
+    pub fn new(config: Config, now: Instant) -> Self {
+        Self {
+            now,
+            engine_lost_at: None,
+            is_draining: false,
+            declines: 0,
+            queue: Queue::default(),
+            slots: Slots::new(config.slots, config.batch_slots),
+            peers: Peers::default(),
+            gossip: Gossip::new(now),
+            handovers: Handovers::default(),
+            placement: Placement::default(),
+            shedding: Shedding::new(now),
+            timers: BinaryHeap::new(),
+            outbox: Vec::new(),
+            actions: VecDeque::new(),
+            config,
+        }
+    }
+
+    pub fn handle(&mut self, now: Instant, event: Event) {
+        self.now = now;
+        match event {
+            Event::Arrived(job, ticket) => self.on_arrival(job, ticket),
+            Event::Offered(job, message) => self.on_offer(job, &message),
+            Event::Began(job, gives_way) => self.slots.set_gives_way(job, gives_way),
+            Event::Ended(job) => self.on_end(job),
+            Event::Measured { time, tokens } => self.shedding.measure(time, tokens),
+            Event::Received(message) => self.on_message(message),
+            Event::Unreachable(peer) => self.on_unreachable(peer),
+            Event::EngineHealth(is_healthy) => self.on_engine_health(is_healthy),
+            Event::Drain => self.is_draining = true,
+            Event::Timeout => self.on_timeout(),
+        }
+        self.dispatch();
+        self.bound_queue();
+        self.gossip();
+        self.flush_outbox();
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub fn poll_timeout(&self) -> Instant {
+        let next = self.next_gossip();
+        self.timers.peek().map_or(next, |Reverse((at, _))| next.min(*at))
+    }
+
+    pub fn holdings(&self) -> Holdings {
+        let room_for_rows = self.slots.room_for_rows().saturating_sub(self.queue.rows());
+        Holdings {
+            slots_busy: self.config.slots - self.slots.room(true),
+            room_for_rows: if self.is_serving() { room_for_rows } else { 0 },
+            incoming: self.handovers.incoming(),
+            peers: self.peers.len(),
+        }
+    }
+
+    fn is_serving(&self) -> bool {
+        self.engine_lost_at.is_none() && !self.is_draining
+    }
+
+    fn on_arrival(&mut self, job: JobId, ticket: Ticket) {
+        let (mut entry, from_peer) = (Entry::new(ticket, self.now), self.take_expected(job));
+        entry.has_moved = from_peer.is_some();
+        match from_peer {
+            Some(has_prefix) => self.enqueue(job, entry, has_prefix),
+            None => self.place(job, entry),
+        }
+    }
+
+    /// `has_prefix` says that this worker has the job's prefix cached, and most others don't.
+    fn enqueue(&mut self, job: JobId, mut entry: Entry, has_prefix: bool) {
+        if has_prefix {
+            entry.head_start = self.shedding.head_start();
+        }
+        self.queue.insert(job, entry);
+        self.watch_engine();
+    }
+
+    /// The job is in one place at most.
+    fn on_end(&mut self, job: JobId) {
+        self.slots.release(job);
+        self.queue.remove(job);
+        self.placement.forget(job);
+        self.take_expected(job);
+        self.abandon_handover(job);
+    }
+
+    fn on_message(&mut self, message: Message) {
+        if !self.hear(&message) {
+            return;
+        }
+        let from = message.from;
+        match message.body {
+            Body::Status => self.on_status(from),
+            Body::Lookup { job, prefix } => self.on_lookup(from, job, &prefix),
+            Body::Holders { job, holders } => self.on_holders(from, job, &holders),
+            Body::Holds { prefix } => self.placement.directory.record(from, &prefix),
+            Body::Claim(claim) => self.on_claim(from, claim),
+            Body::Busy { job } => self.on_busy(from, job),
+            Body::Grant { grant, job, bar } => self.on_grant(from, grant, job, bar),
+            Body::Decline { grant } => {
+                self.declines += usize::from(self.withdraw_grant(from, grant))
+            }
+            Body::Taken { grant, job } => self.on_verdict(from, grant, job, true),
+            Body::Recall { grant, job } => self.on_recall(from, grant, job),
+            Body::Returned { grant, job } => self.on_verdict(from, grant, job, false),
+            // It counts only with its job, as `Event::Offered`.
+            Body::Job { .. } => {}
+        }
+    }
+
+    fn on_unreachable(&mut self, peer: PeerId) {
+        self.peers.remove(peer);
+        self.end_searches_at(peer);
+        self.end_handovers_with(peer);
+    }
+
+    fn on_engine_health(&mut self, is_healthy: bool) {
+        self.engine_lost_at = (!is_healthy).then(|| self.engine_lost_at.unwrap_or(self.now));
+        self.watch_engine();
+        self.ask_anew();
+    }
+
+    fn on_timeout(&mut self) {
+        while let Some(&Reverse((at, timer))) = self.timers.peek()
+            && at <= self.now
+        {
+            self.timers.pop();
+            match timer {
+                Timer::Search(job) => self.on_search_timeout(job),
+                Timer::Hold(grant) => self.on_hold_timeout(grant),
+                Timer::Recall(job) => self.on_recall_timeout(job),
+                Timer::Overflow(job) => self.on_overflow_timeout(job),
+                Timer::EngineCheck => self.check_engine(),
+                Timer::Dispatch => {}
+            }
+        }
+        self.handovers.expire(self.now);
+    }
+
+    fn set_timer(&mut self, after: Duration, timer: Timer) {
+        self.timers.push(Reverse((self.now + after, timer)));
+    }
+
+    fn send(&mut self, to: PeerId, body: Body) {
+        self.outbox.push((Recipient::Peer(to), body));
+    }
+
+    fn refuse(&mut self, job: JobId, refusal: Refusal) {
+        self.queue.remove(job);
+        self.actions.push_back(Action::Refuse(job, refusal));
+    }
+}

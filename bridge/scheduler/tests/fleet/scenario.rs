@@ -1,0 +1,169 @@
+//! A fleet, its jobs and its faults, all drawn from one seed.
+
+use std::time::Duration;
+
+use inferry_scheduler::{Class, GivesWay};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+pub const LIVE: Class = Class { is_spare: false, is_fresh: true, priority: 0 };
+
+pub fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub seed: u64,
+    pub workers: Vec<Machine>,
+    pub max_queue: usize,
+    pub jobs: Vec<Job>,
+    /// So many callers send the jobs in turn, each as soon as its last has ended, whatever its `at`.
+    pub callers: Option<usize>,
+    /// For the whole fleet, which pulls them as it has room. Each is like this job.
+    pub rows: (usize, Job),
+    pub faults: Vec<(Duration, usize, Fault)>,
+    pub network: Network,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    pub slots: usize,
+    pub batch_slots: usize,
+    pub fingerprint: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub at: Duration,
+    /// `None` for any, as in a queue group.
+    pub worker: Option<usize>,
+    pub class: Class,
+    pub length: Duration,
+    pub timeout: Option<Duration>,
+    /// The caller cancels it after this long.
+    pub cancel: Option<Duration>,
+    pub streams: bool,
+    pub fingerprint: Option<u64>,
+    pub gives_way: GivesWay,
+    /// An id for each 512 tokens of the prompt. Equal ids are equal prefixes.
+    pub blocks: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// The server knows at once.
+    Killed,
+    /// It does not.
+    PoweredOff,
+    Paused(Duration),
+    /// From its peers.
+    CutOff(Duration),
+    EngineDown(Duration),
+    Drained,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Network {
+    /// The shares of messages that are lost, that come twice, and that come seconds late.
+    pub loss: f64,
+    pub repeats: f64,
+    pub stragglers: f64,
+    /// At most, one way.
+    pub delay: Duration,
+}
+
+impl Job {
+    pub fn new(at: Duration, length: Duration) -> Self {
+        let (worker, timeout, cancel, fingerprint, blocks) = Default::default();
+        let (class, streams, gives_way) = (LIVE, true, GivesWay::Pausing);
+        Self { at, worker, class, length, timeout, cancel, streams, fingerprint, gives_way, blocks }
+    }
+
+    pub fn row(length: Duration) -> Self {
+        Self { class: Class { is_spare: true, ..LIVE }, ..Self::new(Duration::ZERO, length) }
+    }
+}
+
+impl Scenario {
+    /// Equal workers on a good network, with nothing to do.
+    pub fn calm(workers: usize, slots: usize) -> Self {
+        Self {
+            seed: 1,
+            workers: vec![Machine { slots, batch_slots: slots, fingerprint: 1 }; workers],
+            max_queue: 4096,
+            jobs: Vec::new(),
+            callers: None,
+            rows: (0, Job::row(ms(1000))),
+            faults: Vec::new(),
+            network: Network { delay: ms(1), ..Network::default() },
+        }
+    }
+
+    pub fn random(seed: u64, workers: usize) -> Self {
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut scenario = Self { seed, ..Self::calm(workers, 1) };
+        let (most_slots, fingerprints) =
+            (random.random_range(1..=6), pick(&mut random, &[1, 1, 2]));
+        for machine in &mut scenario.workers {
+            machine.slots = random.random_range(1..=most_slots);
+            machine.batch_slots = random.random_range(0..=machine.slots);
+            machine.fingerprint = random.random_range(1..=fingerprints);
+        }
+        scenario.max_queue = pick(&mut random, &[0, 2, 4096, 4096]);
+        scenario.network.delay = ms(pick(&mut random, &[1, 1, 5]));
+
+        let slots: usize = scenario.workers.iter().map(|machine| machine.slots).sum();
+        let (mean, load) =
+            (pick(&mut random, &[100, 1000, 3000]), pick(&mut random, &[0.5, 1.0, 3.0]));
+        let count = 8 * slots;
+        let span = ms(mean).mul_f64(8.0 / load);
+        let job = |random: &mut StdRng| {
+            let mut job =
+                Job::new(span.mul_f64(random.random()), ms(random.random_range(1..2 * mean)));
+            job.class.is_spare = random.random_bool(0.1);
+            job.class.is_fresh = random.random_bool(0.9);
+            job.class.priority = pick(random, &[0, 0, 0, 0, 0, 0, -1, 7]);
+            job.timeout = random.random_bool(0.1).then(|| ms(random.random_range(1..5 * mean)));
+            job.cancel = random.random_bool(0.05).then(|| ms(random.random_range(0..mean)));
+            job.streams = random.random_bool(0.5);
+            job.fingerprint =
+                random.random_bool(0.15).then(|| random.random_range(1..=fingerprints));
+            job.gives_way = pick(random, &[GivesWay::Pausing, GivesWay::Never]);
+            if random.random_bool(0.2) {
+                job.blocks = vec![random.random_range(0..slots as u64)];
+            }
+            job
+        };
+        scenario.jobs = Vec::from_iter((0..count).map(|_| job(&mut random)));
+        if random.random_bool(0.3) {
+            scenario.rows = (3 * slots, Job::row(ms(2 * mean)));
+            scenario.rows.1.gives_way =
+                pick(&mut random, &[GivesWay::Pausing, GivesWay::Restarting]);
+        }
+
+        if random.random_bool(0.4) {
+            let mut share = || pick(&mut random, &[0.0, 0.02, 0.2]);
+            let (loss, repeats, stragglers) = (share(), share(), share());
+            scenario.network = Network { loss, repeats, stragglers, ..scenario.network };
+        }
+        for _ in 0..pick(&mut random, &[0, 0, 1, 3]) * workers.div_ceil(8) {
+            let time = ms(pick(&mut random, &[100, 1000, 8000, 70_000]));
+            use Fault::*;
+            let faults =
+                [Killed, PoweredOff, Paused(time), CutOff(time), EngineDown(time), Drained];
+            let fault = pick(&mut random, &faults);
+            scenario.faults.push((
+                span.mul_f64(random.random()),
+                random.random_range(0..workers),
+                fault,
+            ));
+        }
+        scenario
+    }
+}
+
+fn pick<T: Copy>(random: &mut StdRng, choices: &[T]) -> T {
+    *choices.choose(random).unwrap()
+}

@@ -1,0 +1,36 @@
+//! What a job's prompt starts with, read off its fields, so that only one worker tokenizes it.
+
+use inferry_affinity::{PrefixHasher, PrefixHashes};
+use inferry_scheduler::MIN_PREFIX_BYTES;
+use inferry_schemas::{Content, Job, Message, PromptItem};
+
+/// `None` for a prompt that is too short to look for.
+pub(super) fn of(job: &Job) -> Option<PrefixHashes> {
+    let mut hasher = PrefixHasher::default();
+    // Templates put the tools at the start.
+    job.tools.iter().flatten().for_each(|tool| hasher.write(tool.to_string().as_bytes()));
+    job.messages.iter().flatten().for_each(|message| write_message(message, &mut hasher));
+    match job.prompt.as_ref().and_then(|prompt| prompt.as_slice().first()) {
+        Some(PromptItem::Text(text)) => hasher.write(text.as_bytes()),
+        Some(PromptItem::TokenIds(ids)) => hasher.write_ids(ids),
+        _ => {}
+    }
+    let prefix = hasher.finish(job.cache_key());
+    (prefix.worth(prefix.marks.len(), prefix.key.is_some()) >= MIN_PREFIX_BYTES).then_some(prefix)
+}
+
+fn write_message(message: &Message, hasher: &mut PrefixHasher) {
+    hasher.write(message.role.as_bytes());
+    match &message.content {
+        Some(Content::Text(text)) => hasher.write(text.as_bytes()),
+        // Only the text, since clients move marks such as `cache_control` from turn to turn.
+        Some(Content::Parts(parts)) => {
+            let texts = parts.iter().filter_map(|part| part.get("text")?.as_str());
+            texts.for_each(|text| hasher.write(text.as_bytes()));
+        }
+        _ => {}
+    }
+    if let Some(calls) = message.other.get("tool_calls") {
+        hasher.write(calls.to_string().as_bytes());
+    }
+}

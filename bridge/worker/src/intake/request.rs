@@ -1,0 +1,137 @@
+//! A job that is parsed and checked, and not yet tokenized: all that it takes to place it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::Message;
+use inferry_affinity::PrefixHashes;
+use inferry_scheduler::{Class, Movable, Ticket};
+use inferry_schemas::{Job, JobError, JobKind, PromptItem};
+use inferry_text::{Checked, Model, Plan, invalid, whole_in};
+use tokio::time::Instant;
+
+use super::prefix;
+use crate::observe::Asked;
+
+const MAX_JOB_ID_BYTES: usize = 256;
+/// How often a row that can't go on from its tokens starts again, to give way.
+const MAX_RESTARTS: u8 = 2;
+/// A parsed JSON value takes over 100 bytes. A body with more values than this, and one for each
+/// `BYTES_PER_VALUE`, waits unparsed, so that a queue holds at most about ten times its bodies.
+const FREE_VALUES: usize = 256;
+const BYTES_PER_VALUE: usize = 16;
+
+pub(crate) struct Request {
+    pub kind: JobKind,
+    pub id: String,
+    pub timeout: Option<Duration>,
+    pub lease: Option<Duration>,
+    pub class: Class,
+    pub asked: Asked,
+    /// What it came in, in case it has to move. A batch row has none.
+    pub message: Option<Message>,
+    /// For a batch row: it may start again, to give its slot to a live job.
+    pub may_restart: bool,
+    job: Option<Job>,
+    checked: Checked,
+    movable: Option<Movable>,
+    prefix: Option<PrefixHashes>,
+}
+
+impl Request {
+    pub fn of_message(
+        model: &Model,
+        kind: JobKind,
+        message: Message,
+        streams: bool,
+        has_peers: bool,
+    ) -> Result<Box<Self>, JobError> {
+        let job = Job::from_json(&message.payload)?;
+        let (bytes, is_pinned) = (message.payload.len(), job.fingerprint.is_some());
+        let (is_dense, prefix) =
+            (is_dense(&message.payload, &job), has_peers.then(|| prefix::of(&job)));
+        let mut request = Self::new(model, kind, job)?;
+        (request.message, request.prefix) = (Some(message), prefix.flatten());
+        request.movable = Some(Movable { bytes, is_pinned, streams });
+        request.job.take_if(|_| is_dense);
+        Ok(request)
+    }
+
+    pub fn of_row(
+        model: &Model,
+        kind: JobKind,
+        job: Job,
+        restarts: u8,
+    ) -> Result<Box<Self>, JobError> {
+        let mut request = Self::new(model, kind, job)?;
+        (request.class.is_spare, request.class.is_fresh) = (true, restarts == 0);
+        request.may_restart = restarts < MAX_RESTARTS;
+        Ok(request)
+    }
+
+    fn new(model: &Model, kind: JobKind, job: Job) -> Result<Box<Self>, JobError> {
+        // An answer that had started has both of these, even if it has no token yet.
+        let is_continuation = job.resume.as_ref().is_some_and(|resume| !resume.is_empty())
+            || (job.job_id.is_some() && job.fingerprint.is_some());
+        let priority = job.priority.unwrap_or(0);
+        Ok(Box::new(Self {
+            kind,
+            id: id(&job, kind)?,
+            lease: duration("lease_ms", job.lease_ms)?,
+            timeout: duration("timeout_ms", job.timeout_ms)?,
+            class: Class { is_spare: job.is_flex(), is_fresh: !is_continuation, priority },
+            asked: Asked::of(&job),
+            checked: model.check(kind, &job)?,
+            job: Some(job),
+            message: None,
+            may_restart: false,
+            movable: None,
+            prefix: None,
+        }))
+    }
+
+    pub fn ticket(&self, arrived: Instant) -> Ticket {
+        Ticket {
+            class: self.class,
+            arrived: arrived.into_std(),
+            deadline: self.timeout.map(|timeout| (arrived + timeout).into_std()),
+            max_tokens: self.asked.max_tokens.and_then(|tokens| tokens.try_into().ok()),
+            is_row: self.message.is_none(),
+            movable: self.movable,
+            prefix: self.prefix.clone(),
+        }
+    }
+
+    /// Renders and tokenizes. A long prompt makes this slow.
+    pub fn plan(self, model: &Arc<Model>) -> Result<Plan, JobError> {
+        let body = self.message.as_ref().map_or(&[][..], |message| &message.payload);
+        let mut job = self.job.map_or_else(|| Job::from_json(body), Ok)?;
+        job.job_id = Some(self.id);
+        self.checked.plan(model, &job)
+    }
+}
+
+fn is_dense(body: &[u8], job: &Job) -> bool {
+    let prompts = job.prompt.iter().flat_map(|prompt| prompt.as_slice());
+    let given = prompts.map(|it| if let PromptItem::TokenIds(ids) = it { ids.len() } else { 0 });
+    let resumed = job.resume.iter().flatten().map(|choice| choice.token_ids.len());
+    // Token ids are held as they are.
+    let most = FREE_VALUES + body.len() / BYTES_PER_VALUE + given.chain(resumed).sum::<usize>();
+    body.iter().filter(|byte| matches!(byte, b',' | b'{' | b'[')).count() > most
+}
+
+fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {
+    match &job.job_id {
+        Some(id) if (1..=MAX_JOB_ID_BYTES).contains(&id.len()) => Ok(id.clone()),
+        Some(id) => Err(invalid(
+            "job_id",
+            format!("must have 1 to {MAX_JOB_ID_BYTES} bytes, not {}", id.len()),
+        )),
+        None if kind == JobKind::Chat => Ok(format!("chatcmpl-{}", uuid::Uuid::now_v7())),
+        None => Ok(format!("cmpl-{}", uuid::Uuid::now_v7())),
+    }
+}
+
+fn duration(field: &str, ms: Option<i64>) -> Result<Option<Duration>, JobError> {
+    Ok(whole_in(field, ms, 1..=u32::MAX)?.map(|ms| Duration::from_millis(ms.into())))
+}

@@ -1,0 +1,60 @@
+//! Questions to the model's tokenizer. They take no slot, and need no engine.
+
+use std::sync::Arc;
+
+use async_nats::{HeaderMap, Message};
+use bytes::Bytes;
+use inferry_schemas::{Detokenize, ErrorKind, Job, JobError, Part, Tokenize, TokenizerQuery};
+use inferry_text::Model;
+
+use crate::job::Runner;
+use crate::reply::{Caller, max_frame_bytes};
+
+/// Its parts are sent without a pause, and a server drops a reader that is 64 MiB behind.
+const MAX_REPLY_BYTES: usize = Job::MAX_BYTES;
+
+pub(super) async fn serve(runner: Arc<Runner>, query: TokenizerQuery, message: Message) {
+    let Some(caller) = Caller::of(&message, &runner.replies.bus) else { return };
+    if let Err(error) = answer(&runner, query, message.payload, &caller).await {
+        let _ = caller.publish_error(0, &error).await;
+    }
+}
+
+async fn answer(
+    runner: &Runner,
+    query: TokenizerQuery,
+    body: Bytes,
+    caller: &Caller,
+) -> Result<(), JobError> {
+    let (_room, model) = (runner.lanes.admit(body.len())?, Arc::clone(&runner.model));
+    let reply = runner.lanes.for_body(body.len()).run(move || reply(&model, query, &body)).await?;
+
+    let (total, size) = (reply.len(), max_frame_bytes(&caller.nats).max(1));
+    if total <= size {
+        return caller.publish(reply, None).await;
+    }
+    for offset in (0..total).step_by(size) {
+        let mut headers = HeaderMap::new();
+        headers.insert(Part::HEADER, Part::new(offset, total).to_string());
+        caller.publish_with(headers, reply.slice(offset..total.min(offset + size))).await?;
+    }
+    Ok(())
+}
+
+fn reply(model: &Model, query: TokenizerQuery, body: &[u8]) -> Result<Bytes, JobError> {
+    let json = match query {
+        TokenizerQuery::Tokenize => {
+            serde_json::to_vec(&model.tokenize(Tokenize::from_json(body)?)?)
+        }
+        TokenizerQuery::Detokenize => {
+            serde_json::to_vec(&model.detokenize(&Detokenize::from_json(body)?)?)
+        }
+        _ => serde_json::to_vec(model.tokenizer_info()),
+    }
+    .map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))?;
+    if json.len() > MAX_REPLY_BYTES {
+        let message = format!("the reply would be over {MAX_REPLY_BYTES} bytes: send less at once");
+        return Err(JobError::new(ErrorKind::TooLarge, message));
+    }
+    Ok(json.into())
+}

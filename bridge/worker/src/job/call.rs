@@ -1,0 +1,127 @@
+//! One choice's task: its engine call in, its events out.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{AbortRegistration, Abortable};
+use futures_util::{Stream, StreamExt};
+use inferry_engine::{EngineError, Steps};
+use inferry_generation::{Generation, Step};
+use inferry_schemas::{ErrorKind, JobError, Usage};
+use inferry_text::{Choice, Plan};
+
+use crate::reply::{Reply, overloaded};
+
+/// How long a call may take to close by itself once its choice has its last token. Its closing
+/// message may hold the cached count, and an engine logs every call that is cut off.
+const CLOSING_TIME: Duration = Duration::from_millis(200);
+
+/// Even where the server allows more, since other streams wait while a frame is built.
+const MAX_FRAME_BYTES: usize = 1 << 20;
+
+pub(crate) struct Call {
+    pub plan: Arc<Plan>,
+    pub reply: Arc<Reply>,
+    pub index: usize,
+}
+
+impl Call {
+    /// Runs the choice to its end, or until `cancel` fires. Dropping the future aborts the call.
+    pub async fn run(
+        self,
+        generate: impl FnOnce(Generation) -> Steps,
+        cancel: AbortRegistration,
+    ) -> Result<Usage, JobError> {
+        let mut choice = self.choice();
+        if choice.is_finished() {
+            // It ended in an earlier attempt.
+            return Ok(choice.usage());
+        }
+        let trace = self.reply.meter.trace();
+        let steps = generate(Generation { trace, ..self.plan.generation(self.index) });
+        let mut steps = Abortable::new(steps, cancel);
+        loop {
+            // Boxed, so that all streams use the same few bytes for this. Their own have left the
+            // CPU's cache since their last token.
+            Box::pin(self.send_events(&mut choice)).await?;
+            if choice.is_finished() {
+                break;
+            }
+            match steps.next().await {
+                Some(Ok(step)) => {
+                    if step.withholds_tokens {
+                        self.reply.note_progress().await;
+                    }
+                    choice.accept(step)?;
+                }
+                Some(Err(error)) => return Err(self.job_error(&error, &choice)),
+                None if steps.is_aborted() => choice.cancel(),
+                None => {
+                    let message = "the engine's stream ended with no finish reason";
+                    return Err(JobError::new(ErrorKind::EngineFailed, message));
+                }
+            }
+        }
+        if choice.engine_ends_too() {
+            let _ = tokio::time::timeout(CLOSING_TIME, read_closing(steps, &mut choice)).await;
+        }
+        Ok(choice.usage())
+    }
+
+    /// Ends a choice whose job was cancelled before it had a slot.
+    pub async fn skip(self) -> Result<Usage, JobError> {
+        let mut choice = self.choice();
+        choice.cancel();
+        self.send_events(&mut choice).await?;
+        Ok(choice.usage())
+    }
+
+    fn choice(&self) -> Choice<'_> {
+        self.plan.choice(self.index, self.reply.max_frame_bytes().min(MAX_FRAME_BYTES))
+    }
+
+    async fn send_events(&self, choice: &mut Choice<'_>) -> Result<(), JobError> {
+        loop {
+            // A job's large frames are built one at a time, with other streams' tokens in between.
+            let turn = match choice.has_backlog() {
+                true => Some(Box::pin(self.reply.bulk.lock()).await),
+                false => None,
+            };
+            let Some(event) = choice.next_event()? else { return Ok(()) };
+            self.reply.send(event).await?;
+            if turn.is_some() {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn job_error(&self, error: &EngineError, choice: &Choice) -> JobError {
+        let has_sampled = choice.usage().completion_tokens > 0;
+        let kind = match error {
+            EngineError::Rejected(_) if !has_sampled => ErrorKind::EngineRejected,
+            EngineError::Overloaded(_) => return overloaded(&error.to_string(), None),
+            EngineError::Lost(_) => ErrorKind::EngineLost,
+            _ => ErrorKind::EngineFailed,
+        };
+        let job_error = JobError::new(kind, error.to_string());
+        match (error, self.plan.constraint_field()) {
+            (EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_), Some(field))
+                if !has_sampled =>
+            {
+                job_error.caused_by(field)
+            }
+            _ => job_error,
+        }
+    }
+}
+
+/// The answer is whole, so nothing here can fail it. One more token ends the wait.
+async fn read_closing(
+    mut steps: impl Stream<Item = Result<Step, EngineError>> + Unpin,
+    choice: &mut Choice<'_>,
+) {
+    while let Some(Ok(step)) = steps.next().await
+        && step.tokens.is_empty()
+        && choice.accept(step).is_ok()
+    {}
+}

@@ -1,0 +1,139 @@
+//! NATS service discovery, and the `models` subject.
+//!
+//! async-nats has a service API, but it counts a request only through its one `respond`, which
+//! can't stream and drops an error's body.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use inferry_schemas::{JobError, JobKind, ServedModel};
+use inferry_text::Model;
+use serde_json::{Value, json};
+
+use super::Gauges;
+use crate::bus::Bus;
+use crate::reply::Caller;
+use crate::{QUEUE_GROUP, lock};
+
+const SERVICE: &str = "inferry";
+
+pub(crate) struct Discovery {
+    served: ServedModel,
+    started: String,
+    host: String,
+    bus: Arc<Bus>,
+    gauges: Arc<Gauges>,
+}
+
+pub(super) struct Endpoint {
+    kind: JobKind,
+    stats: Mutex<Stats>,
+}
+
+#[derive(Default)]
+struct Stats {
+    jobs: u64,
+    errors: u64,
+    last_error: String,
+    nanoseconds: u64,
+}
+
+impl Discovery {
+    pub fn new(bus: Arc<Bus>, model: &Model, gauges: Arc<Gauges>) -> Self {
+        let mut served = ServedModel::default();
+        served.model = model.name().to_owned();
+        served.worker.clone_from(&bus.worker);
+        served.fingerprint = model.fingerprint().to_owned();
+        served.context_length = model.context_length();
+        let started = jiff::Timestamp::now().to_string();
+        Self { served, started, host: host(), bus, gauges }
+    }
+
+    pub fn subjects(&self) -> Vec<String> {
+        let scopes =
+            [String::new(), format!(".{SERVICE}"), format!(".{SERVICE}.{}", self.served.worker)];
+        let each_scope = |verb| scopes.iter().map(move |scope| format!("$SRV.{verb}{scope}"));
+        let service = ["PING", "INFO", "STATS"].into_iter().flat_map(each_scope);
+        service.chain([self.bus.subjects.models()]).collect()
+    }
+
+    pub fn answer(&self, inquiry: &async_nats::Message) {
+        if let Some(asker) = Caller::of(inquiry, &self.bus) {
+            let body = self.describe(&inquiry.subject).to_string();
+            self.bus.in_background(async move { asker.publish(body.into(), None).await });
+        }
+    }
+
+    fn describe(&self, subject: &str) -> Value {
+        let Some(verb) = subject.strip_prefix("$SRV.").and_then(|rest| rest.split('.').next())
+        else {
+            return json!(self.served);
+        };
+        let mut body = json!({
+            "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),
+            "name": SERVICE,
+            "id": self.served.worker,
+            "version": env!("CARGO_PKG_VERSION"),
+            "metadata": {
+                "model": self.served.model,
+                "fingerprint": self.served.fingerprint,
+                "host": self.host,
+            },
+        });
+        let endpoints = self.gauges.counts.endpoints.iter();
+        let info = |Endpoint { kind, .. }: &Endpoint| {
+            let subject = self.bus.subjects.job(*kind, &self.served.model);
+            json!({"name": kind.as_str(), "subject": subject, "queue_group": QUEUE_GROUP})
+        };
+        match verb {
+            "INFO" => {
+                body["description"] = "Serves chat and completion jobs from an LLM engine".into();
+                body["endpoints"] = endpoints.map(info).collect();
+            }
+            "STATS" => {
+                body["started"] = self.started.as_str().into();
+                let holdings = json!(self.gauges.load());
+                body["endpoints"] =
+                    endpoints.map(|it| it.stats(info(it), holdings.clone())).collect();
+            }
+            _ => {}
+        }
+        body
+    }
+}
+
+impl Endpoint {
+    pub fn new(kind: JobKind) -> Self {
+        Self { kind, stats: Mutex::default() }
+    }
+
+    pub fn record(&self, elapsed: Duration, error: Option<&JobError>) {
+        let mut stats = lock(&self.stats);
+        stats.jobs += 1;
+        stats.nanoseconds = stats.nanoseconds.saturating_add(elapsed.as_nanos() as u64);
+        if let Some(error) = error {
+            stats.errors += 1;
+            // Not the message, which may quote one caller to everyone.
+            stats.last_error = format!("{}:{}", error.code, error.kind);
+        }
+    }
+
+    fn stats(&self, mut body: Value, holdings: Value) -> Value {
+        let stats = lock(&self.stats);
+        // Go's clients read these as signed.
+        let nanoseconds = i64::try_from(stats.nanoseconds).unwrap_or(i64::MAX).unsigned_abs();
+        body["num_requests"] = stats.jobs.into();
+        body["num_errors"] = stats.errors.into();
+        body["last_error"] = stats.last_error.as_str().into();
+        body["processing_time"] = nanoseconds.into();
+        body["average_processing_time"] = nanoseconds.checked_div(stats.jobs).unwrap_or(0).into();
+        body["data"] = holdings;
+        body
+    }
+}
+
+/// In a container, its own name.
+fn host() -> String {
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
+    kernel.or_else(|| std::env::var("HOSTNAME").ok()).unwrap_or_default().trim().to_owned()
+}

@@ -1,0 +1,191 @@
+//! A job's events on their way to its caller: as frames, or folded into one `result`.
+
+mod caller;
+mod control;
+mod folded;
+mod history;
+mod link;
+mod pace;
+mod presence;
+mod stream;
+mod watch;
+mod whole;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::Subject;
+use inferry_schemas::{Done, ErrorKind, Event, JobError, Usage};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
+
+pub(crate) use caller::Caller;
+pub(crate) use control::Replies;
+pub(crate) use folded::Folded;
+pub(crate) use history::Budget;
+use presence::Presence;
+use stream::Stream;
+pub(crate) use watch::Watch;
+use whole::Whole;
+
+use crate::observe::Meter;
+
+/// `replay` messages that may wait for one job. More are dropped.
+const MAX_REPLAYS: usize = 8;
+/// Where nothing tells when there will be room.
+const USUAL_RETRY_AFTER: Duration = Duration::from_millis(250);
+
+pub(crate) fn max_frame_bytes(nats: &async_nats::Client) -> usize {
+    inferry_schemas::max_body_bytes(nats.max_payload())
+}
+
+pub(crate) fn too_large(nats: &async_nats::Client, what: &str, advice: &str) -> JobError {
+    let limit = nats.max_payload();
+    let message =
+        format!("{what} does not fit the NATS server's max_payload of {limit} bytes: {advice}");
+    JobError::new(ErrorKind::TooLarge, message)
+}
+
+/// A 429.
+pub(crate) fn overloaded(message: &str, retry_after: Option<Duration>) -> JobError {
+    let retry_after = retry_after.unwrap_or(USUAL_RETRY_AFTER);
+    JobError::new(ErrorKind::Overloaded, message).with_retry_after(retry_after)
+}
+
+enum Outlet {
+    Stream(Stream),
+    Whole(Whole),
+    Row(Folded),
+}
+
+pub(crate) struct Reply {
+    nats: async_nats::Client,
+    /// The last token of its control subject. Only a stream has one.
+    secret: Option<String>,
+    is_row: bool,
+    /// Held while a frame is published, so that `seq` is the order on the wire.
+    progress: Mutex<Progress>,
+    replays: Semaphore,
+    pub presence: Presence,
+    /// Held by the one choice that is building a large frame.
+    pub bulk: Mutex<()>,
+    /// Each open engine call has a clone.
+    pub calls: Arc<()>,
+    pub meter: Meter,
+}
+
+struct Progress {
+    outlet: Outlet,
+    last_event: Option<Instant>,
+    last_progress: Option<Instant>,
+}
+
+impl Reply {
+    fn new(nats: async_nats::Client, outlet: Outlet, secret: Option<String>, meter: Meter) -> Self {
+        Self {
+            nats,
+            secret,
+            is_row: matches!(outlet, Outlet::Row(_)),
+            progress: Mutex::new(Progress { outlet, last_event: None, last_progress: None }),
+            replays: Semaphore::new(MAX_REPLAYS),
+            presence: Presence::default(),
+            bulk: Mutex::default(),
+            calls: Arc::default(),
+            meter,
+        }
+    }
+
+    pub fn streams(&self) -> bool {
+        self.secret.is_some()
+    }
+
+    pub fn secret(&self) -> Option<&str> {
+        self.secret.as_deref()
+    }
+
+    pub fn max_frame_bytes(&self) -> usize {
+        if self.is_row { Folded::MAX_FRAME_BYTES } else { max_frame_bytes(&self.nats) }
+    }
+
+    /// Where the next frame would go.
+    pub async fn address(&self) -> Subject {
+        match &self.progress.lock().await.outlet {
+            Outlet::Stream(stream) => stream.caller.address.clone(),
+            Outlet::Whole(whole) => whole.caller.address.clone(),
+            Outlet::Row(_) => Subject::from_static(""),
+        }
+    }
+
+    /// When the last event was sent or folded, and when the engine last got on with the job. Both
+    /// are now if an event is on its way. A ping is not an event.
+    pub fn last_event_and_progress(&self) -> (Option<Instant>, Option<Instant>) {
+        match self.progress.try_lock() {
+            Ok(progress) => (progress.last_event, progress.last_event.max(progress.last_progress)),
+            Err(_) => (Some(Instant::now()), Some(Instant::now())),
+        }
+    }
+
+    /// For a call that has just begun, or whose tokens can't be sent yet.
+    pub async fn note_progress(&self) {
+        self.progress.lock().await.last_progress = Some(Instant::now());
+    }
+
+    pub async fn ping(&self) -> Result<(), JobError> {
+        if let Ok(progress) = self.progress.try_lock()
+            && let Outlet::Stream(stream) = &progress.outlet
+        {
+            stream.ping().await?;
+            self.presence.announce();
+        }
+        Ok(())
+    }
+
+    pub async fn send(&self, event: Event) -> Result<(), JobError> {
+        let mut progress = self.progress.lock().await;
+        let now = Instant::now();
+        progress.last_event = Some(now);
+        self.meter.note(&event, now);
+        match &mut progress.outlet {
+            Outlet::Stream(stream) => stream.send(event, now, &self.presence).await,
+            Outlet::Whole(whole) => whole.send(event).await,
+            Outlet::Row(folded) => folded.send(event),
+        }
+    }
+
+    /// Sends the last frame, counts and logs the job, and returns the job's outcome as the caller will see it.
+    pub async fn close(&self, outcome: Result<Usage, JobError>) -> Result<Usage, JobError> {
+        let outcome = match outcome {
+            Ok(usage) => {
+                let mut done = Done::default();
+                done.usage = usage;
+                self.send(Event::Done(done)).await.map(|()| usage)
+            }
+            failure => failure,
+        };
+        let ending = match (&mut self.progress.lock().await.outlet, outcome.as_ref().err()) {
+            (Outlet::Stream(stream), error) => stream.end(error).await,
+            (Outlet::Whole(whole), Some(error)) => whole.caller.publish_error(0, error).await,
+            (Outlet::Whole(_), None) | (Outlet::Row(_), _) => Ok(()),
+        };
+        let outcome = outcome.and_then(|usage| ending.map(|()| usage));
+        self.meter.close(&outcome);
+        outcome
+    }
+
+    /// A replay that is refused leaves the stream where it is.
+    pub async fn replay(&self, from: u64, mut asker: Caller) -> Result<(), JobError> {
+        let Ok(_turn) = self.replays.try_acquire() else { return Ok(()) };
+        let mut progress = self.progress.lock().await;
+        let Outlet::Stream(stream) = &mut progress.outlet else { return Ok(()) };
+        asker.encoding = stream.caller.encoding;
+        let redirected = stream.redirect(from, &asker.address);
+        self.meter.note_replay(redirected.is_ok());
+        match redirected {
+            Ok(()) => {
+                self.presence.come_back();
+                stream.replay(from, &self.presence).await
+            }
+            Err(error) => asker.refuse(from, &error).await,
+        }
+    }
+}
