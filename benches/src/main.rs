@@ -11,6 +11,7 @@ mod prose;
 mod report;
 mod scale;
 mod subject;
+mod trace;
 mod usage;
 
 use std::path::PathBuf;
@@ -42,6 +43,9 @@ struct Args {
     /// Print each round's cost for each process, on standard error
     #[arg(long)]
     details: bool,
+    /// Chat traffic in Mooncake's format, for the part `trace`
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Draw the costs into this SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
@@ -65,6 +69,8 @@ enum Part {
     Open,
     /// Cached tokens and balance on four engines
     Affinity,
+    /// The same on eight engines, for the traffic of --trace. One round
+    Trace,
     /// Batches of 100,000 and 1,000,000 rows, and live jobs beside a batch. One round
     Batch,
 }
@@ -112,6 +118,10 @@ async fn run(bench: &Bench, part: Part) -> anyhow::Result<Vec<Comparison>> {
         Part::Tenfold => scale::tenfold(bench).await?,
         Part::Open => scale::open_streams(bench).await?,
         Part::Affinity => affinity::run(bench).await?,
+        Part::Trace => match &bench.args.trace {
+            Some(path) => trace::run(bench, path).await?,
+            None => eprintln!("The part `trace` needs --trace FILE, and is left out."),
+        },
         Part::Batch => batch::run(bench).await?,
     }
     Ok(Vec::new())

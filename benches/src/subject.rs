@@ -91,7 +91,9 @@ impl Subject {
         for engines in self.engines.chunks(self.engines.len() / workers) {
             let engines = Vec::from_iter(engines.iter().map(|it| format!("http://{}", it.address)));
             let usual = ["--engine", &engines.join(","), "--tokenizer", &bench.tokenizer];
-            let flags = [&usual, flags, &["--max-concurrency", "10000"], &METRICS].concat();
+            let slots = ["--max-concurrency", "10000"];
+            let slots = if flags.contains(&slots[0]) { &[][..] } else { &slots };
+            let flags = [&usual, flags, slots, &METRICS].concat();
             self.processes.push(("worker", bus.worker(program, &flags).await));
         }
         for _ in 0..gateways {
