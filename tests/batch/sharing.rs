@@ -46,6 +46,20 @@ async fn a_row_gives_its_slot_to_a_live_job_and_goes_on_from_its_tokens() {
 }
 
 #[tokio::test]
+async fn a_rows_time_limit_does_not_run_while_it_has_given_way() {
+    let (site, engine) = (Site::start().await, scripted());
+    let _worker = site.worker(&engine.url(), &["--max-concurrency", "1"]).await;
+    site.write("in.jsonl", [row("r0", json!({"timeout_ms": 3000}))]);
+    let (run, _paused) = (site.spawn(&RUN), engine.next_call().await);
+    // The live job's own limit is the clock.
+    let mut live = site.bus.send(LIVE, r#"{"prompt":"live","timeout_ms":4500}"#).await;
+    let _call = engine.next_call().await;
+    assert_eq!(live.frame().await["code"], 504);
+    assert_eq!(echo(engine.next_call().await), "r0");
+    ended(run).await.exits(0);
+}
+
+#[tokio::test]
 async fn a_seeded_row_starts_again_twice_and_is_then_left_to_finish() {
     let (site, engine) = (Site::start().await, scripted());
     let _worker = site.worker(&engine.url(), &["--max-concurrency", "1"]).await;

@@ -110,3 +110,20 @@ async fn a_job_that_is_slow_to_prepare_holds_up_no_other() {
     }
     assert!(slow.unread().is_none());
 }
+
+#[tokio::test]
+async fn a_job_that_is_slow_to_prepare_lets_its_slot_go_and_gets_the_next() {
+    let mut toy = Toy::byte_level(&[]);
+    toy.config["chat_template"] =
+        "{% for a in range(2000) %}{% for b in range(2000) %}{% endfor %}{% endfor %}slow".into();
+    let script = Script { tokenizer: Some(toy.files()), ..script() };
+    let fleet = Fleet::on(Bus::start().await, script, &["--max-concurrency", "1"]).await;
+
+    let mut slow =
+        fleet.send(&json!({"messages": [{"role": "user", "content": "x".repeat(20_000)}]})).await;
+    fleet.assert_still_serves().await;
+    let call = fleet.engine.next_call().await;
+    assert_eq!(call.prompt(), ids("slow"));
+    call.answer(&ids("ok"), "stop");
+    assert_eq!(slow.frame().await["choices"][0]["text"], "ok");
+}

@@ -97,21 +97,26 @@ impl<'a> Attempt<'a> {
     /// Reads on from a fresh inbox. `None` if the worker is gone, or no longer has the frames.
     async fn replay(&mut self) -> Result<Option<Result<(), Break>>, Error> {
         let Some(control) = self.job.control.clone() else { return Ok(None) };
+        // Only a job that runs has work to lose, and most of its time must stay for going elsewhere.
+        let doublings = if self.has_started() { self.job.workers_given_up } else { 0 };
+        let longer = REPLAY_WAIT * (1 << doublings.min(MAX_DOUBLINGS));
+        let mut wait = longer.min(self.job.retries.left() / 4).max(REPLAY_WAIT);
         loop {
             self.job.connected().await?;
             let ask = encode(Control::Replay { from: self.next_seq });
             let inbox = self.job.client.request(control.clone(), ask).await?;
-            let wait = REPLAY_WAIT * (1 << self.job.workers_given_up.min(MAX_DOUBLINGS));
             match self.read(inbox, wait).await {
                 Err(Break::Failed(Error::Job(error))) if error.is(ErrorKind::ReplayGone) => {
                     return Ok(None);
                 }
                 outcome if self.is_answered => return Ok(Some(outcome)),
                 _ if self.job.client.is_unsettled() && self.job.retries.wait_out_outage() => {
+                    wait = REPLAY_WAIT;
                     sleep(RECONNECT_RETRY).await;
                 }
                 outcome => {
-                    self.job.workers_given_up += u32::from(matches!(outcome, Err(Break::Lost(_))));
+                    let is_silent = matches!(outcome, Err(Break::Lost(_)));
+                    self.job.workers_given_up += u32::from(is_silent && self.has_started());
                     return Ok(None);
                 }
             }

@@ -127,8 +127,8 @@ impl Client {
     }
 
     /// How long an answer that has started may wait for a worker or a NATS server to go on with.
-    /// The default is 30 s. The 3 s in which a lost worker is noticed count, and time in a worker's
-    /// queue makes up for them. Each token resets it.
+    /// The default is 30 s. The 3 s in which a lost worker is noticed count. Each token resets it,
+    /// and so does a wait in a worker's queue.
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {
         let retry = RetryPolicy { continuation: patience, ..*self.retry };

@@ -26,7 +26,7 @@ pub(crate) struct Recovery {
     pub retries: Retries,
     /// The control subject of the current attempt, once a worker has shown that it has the job.
     pub control: Option<String>,
-    /// How often a worker that had the job was taken for dead, on its silence alone.
+    /// How often a worker that ran the job was taken for dead, on its silence alone.
     pub workers_given_up: u32,
     kind: JobKind,
     model: String,
@@ -217,7 +217,6 @@ impl Recovery {
         if self.reader.cancel().run_until_cancelled(sleep(pause)).await.is_none() {
             return Err(error);
         }
-        self.retries.note_pause();
         self.loss.get_or_insert(error);
         Ok(())
     }

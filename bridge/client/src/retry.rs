@@ -16,7 +16,8 @@ const MAX_REFILLS: u32 = 3;
 /// `timeout_ms` ends all of them.
 ///
 /// Before `start`, each limit holds for a run of failures of its kind, and the longest for all
-/// together. Time in a worker's queue does not count, and makes up for earlier failures.
+/// together. Time in a worker's queue does not count, and starts the limits again, up to three
+/// times their length in all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RetryPolicy {
@@ -52,7 +53,6 @@ pub(crate) struct Retries {
     refill_left: Duration,
     /// The latest cause, and the time that it has taken.
     run: (Cause, Duration),
-    is_hearing: bool,
     since: Instant,
     backoff: Duration,
 }
@@ -69,16 +69,18 @@ impl Retries {
     fn new(limits: [Duration; 3], since: Instant) -> Self {
         let (left, run) = (longest(limits), (Cause::Refusal, Duration::ZERO));
         let refill_left = left.saturating_mul(MAX_REFILLS);
-        Self { limits, left, refill_left, run, is_hearing: false, since, backoff: FIRST_BACKOFF }
+        Self { limits, left, refill_left, run, since, backoff: FIRST_BACKOFF }
     }
 
+    /// A worker has the job, so the failures before it are over.
     pub fn note_sign_of_life(&mut self, now: Instant) {
-        let heard_for = now - std::mem::replace(&mut self.since, now);
-        if std::mem::replace(&mut self.is_hearing, true) {
-            let refill = heard_for.min(longest(self.limits) - self.left).min(self.refill_left);
-            (self.left, self.refill_left) = (self.left + refill, self.refill_left - refill);
-            self.run.1 = self.run.1.saturating_sub(refill);
-        }
+        let refill = (longest(self.limits) - self.left).min(self.refill_left);
+        (self.left, self.refill_left) = (self.left + refill, self.refill_left - refill);
+        (self.since, self.run.1) = (now, Duration::ZERO);
+    }
+
+    pub fn left(&self) -> Duration {
+        self.left
     }
 
     /// Counts a wait for NATS. Returns whether it may go on.
@@ -102,16 +104,10 @@ impl Retries {
         (error.is_transient() && asked < left).then(|| asked.saturating_add(backoff).min(left))
     }
 
-    /// Counts a pause now, or the next sign of life would make it free.
-    pub fn note_pause(&mut self) {
-        self.spend(self.run.0);
-    }
-
     /// Counts the time since the last sign of life, and returns what is left for this cause.
     fn spend(&mut self, cause: Cause) -> Duration {
         let now = Instant::now();
         let spent = now - std::mem::replace(&mut self.since, now);
-        self.is_hearing = false;
         self.left = self.left.saturating_sub(spent);
         self.run = (cause, spent + if self.run.0 == cause { self.run.1 } else { Duration::ZERO });
         self.left.min(self.limits[cause as usize].saturating_sub(self.run.1))
@@ -133,9 +129,8 @@ mod tests {
         let (now, seconds) = (Instant::now(), Duration::from_secs);
         let mut retries = Retries::after_start(&RetryPolicy::default(), now);
         let left_after_each_outage_and_wait = [(); 6].map(|()| {
-            (retries.left, retries.is_hearing) = (retries.left - seconds(20), false);
+            retries.left -= seconds(20);
             retries.note_sign_of_life(now);
-            retries.note_sign_of_life(now + seconds(60));
             let left = retries.left.as_secs();
             retries.left = retries.left.max(seconds(20));
             left

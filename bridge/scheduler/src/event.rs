@@ -30,7 +30,7 @@ pub struct Ticket {
     /// At the first worker that had it.
     pub arrived: Instant,
     pub deadline: Option<Instant>,
-    pub max_tokens: Option<u64>,
+    pub max_tokens: u32,
     /// It counts against the batches' share.
     pub is_row: bool,
     /// `None` for work that is bound to this worker, which `--max-queue` does not count either.

@@ -13,6 +13,7 @@ const MAX_OVERFLOW: Size = Size { jobs: 1024, bytes: 64 << 20 };
 const RETRY_AFTER: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(5));
 /// Stands for a call's time until one is measured.
 const FIRST_GUESS: Duration = Duration::from_millis(500);
+const MAX_OUTLIER: f64 = 4.0;
 const HEAD_START: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(30));
 /// A job that starts within this time, or a tenth of its limit, is never too late. So an idle fleet
 /// tries every job, whatever the others took.
@@ -44,7 +45,7 @@ impl Shedding {
 
     pub fn measure(&mut self, time: Duration, tokens: Option<u64>) {
         let (seconds, tokens) = match (time.as_secs_f64(), tokens, self.typical) {
-            (seconds, Some(tokens), _) => (seconds, tokens.max(1) as f64),
+            (seconds, Some(tokens), _) => (seconds.max(0.001), tokens.max(1) as f64),
             // Or once answers had become slower, none would finish to tell it.
             (cut, None, Some(typical)) if 1.5 * cut > typical.seconds => {
                 (1.5 * cut, typical.tokens)
@@ -52,6 +53,9 @@ impl Shedding {
             _ => return,
         };
         let typical = self.typical.get_or_insert(Typical { seconds, deviation: 0.0, tokens });
+        // One job that takes a hundred times as long says little of the next.
+        let scale = (MAX_OUTLIER * (typical.seconds + typical.deviation) / seconds).min(1.0);
+        let (seconds, tokens) = (seconds * scale, (tokens * scale).max(1.0));
         let pull = |mean: &mut f64, sample: f64| *mean += (sample - *mean) / 16.0;
         pull(&mut typical.deviation, (seconds - typical.seconds).abs());
         pull(&mut typical.seconds, seconds);
@@ -68,10 +72,9 @@ impl Shedding {
     }
 
     /// Errs on the long side, since under overload every job starts as late as this allows.
-    fn time_needed(&self, max_tokens: Option<u64>) -> Option<Duration> {
+    fn time_needed(&self, max_tokens: u32) -> Option<Duration> {
         let typical = self.typical?;
-        let at_most =
-            max_tokens.map_or(f64::MAX, |it| it as f64 * typical.seconds / typical.tokens);
+        let at_most = f64::from(max_tokens) * typical.seconds / typical.tokens;
         Some(seconds(1.25 * at_most.min(typical.seconds + 2.0 * typical.deviation)))
     }
 }
@@ -121,7 +124,8 @@ impl Scheduler {
         let Some(deadline) = ticket.deadline.filter(|_| ticket.class.is_fresh) else {
             return false;
         };
-        self.now - ticket.arrived > PROMPT_START.max((deadline - ticket.arrived) / 10)
+        let search = self.config.affinity_wait * u32::from(ticket.prefix.is_some());
+        self.now - ticket.arrived > search + PROMPT_START.max((deadline - ticket.arrived) / 10)
             && deadline - self.now
                 <= self.shedding.time_needed(ticket.max_tokens).unwrap_or_default()
     }

@@ -7,17 +7,17 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::reply::overloaded;
 
-/// The bodies that wait to be parsed, each counted as `QUICKLY_READ_BYTES` at least.
-const MAX_UNREAD_BYTES: usize = 256 << 20;
+/// The bodies that wait outside the queue, as to be parsed, each counted as `QUICKLY_READ_BYTES` at least.
+const MAX_UNQUEUED_BYTES: usize = 256 << 20;
 /// A job this small takes a few milliseconds to tokenize.
-const SMALL_JOB_BYTES: usize = 16 << 10;
+pub(crate) const SMALL_JOB_BYTES: usize = 16 << 10;
 /// Parsing a body this small costs less than waking another thread for it.
 const QUICKLY_READ_BYTES: usize = 64 << 10;
 /// On a busy machine a thread waits longer for a core than a short row takes, so several overlap.
 const LEAST_ROW_THREADS: usize = 8;
 
 pub(crate) struct Lanes {
-    unread_bytes: Semaphore,
+    unqueued_bytes: Semaphore,
     small: Lane,
     large: Lane,
     /// So that no live job waits behind batch rows.
@@ -35,7 +35,7 @@ impl Lanes {
             std::thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
         let [small, large, rows] = [threads, threads, threads.max(LEAST_ROW_THREADS)]
             .map(|threads| Lane(Arc::new(Semaphore::new(threads))));
-        Self { unread_bytes: Semaphore::new(MAX_UNREAD_BYTES), small, large, rows }
+        Self { unqueued_bytes: Semaphore::new(MAX_UNQUEUED_BYTES), small, large, rows }
     }
 
     /// Small jobs don't wait for large ones.
@@ -43,11 +43,11 @@ impl Lanes {
         if bytes <= SMALL_JOB_BYTES { &self.small } else { &self.large }
     }
 
-    /// Room for a body until it is parsed.
+    /// Room for a body that no queue counts.
     pub fn admit(&self, bytes: usize) -> Result<SemaphorePermit<'_>, JobError> {
         let cost = u32::try_from(bytes.max(QUICKLY_READ_BYTES)).unwrap_or(u32::MAX);
         let full = |_| overloaded("the worker has too much to read: retry", None);
-        self.unread_bytes.try_acquire_many(cost).map_err(full)
+        self.unqueued_bytes.try_acquire_many(cost).map_err(full)
     }
 }
 

@@ -230,7 +230,7 @@ impl World {
             class: Class { is_fresh: class.is_fresh && record.pauses == 0, ..class },
             arrived,
             deadline: timeout.filter(|_| is_movable).map(|timeout| arrived + timeout),
-            max_tokens: None,
+            max_tokens: u32::MAX,
             is_row: record.is_row,
             movable: is_movable.then_some(movable),
             prefix: (is_movable && !blocks.is_empty()).then(|| prefix_of(blocks)),

@@ -35,7 +35,8 @@ pub struct Checked {
     constraint: Option<(&'static str, Constraint)>,
     sampling: Sampling,
     samples: u32,
-    max_tokens: u32,
+    /// For each choice, before it is cut to the context.
+    pub max_tokens: u32,
     warnings: Warnings,
 }
 

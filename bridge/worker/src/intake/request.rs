@@ -94,8 +94,8 @@ impl Request {
         Ticket {
             class: self.class,
             arrived: arrived.into_std(),
-            deadline: self.timeout.map(|timeout| (arrived + timeout).into_std()),
-            max_tokens: self.asked.max_tokens.and_then(|tokens| tokens.try_into().ok()),
+            deadline: self.movable.and(self.timeout).map(|timeout| (arrived + timeout).into_std()),
+            max_tokens: self.checked.max_tokens,
             is_row: self.message.is_none(),
             movable: self.movable,
             prefix: self.prefix.clone(),

@@ -78,7 +78,11 @@ impl<'a> Choices<'a> {
             if !self.has_unstarted() {
                 next_slot.set(Fuse::terminated());
             } else if next_slot.is_terminated() {
-                let ticket = Ticket { arrived: std::time::Instant::now(), ..self.ticket.clone() };
+                let mut ticket = self.ticket.clone();
+                // Spare-capacity work keeps no slot, so it keeps its age.
+                if self.gives_way.is_none() {
+                    ticket.arrived = std::time::Instant::now();
+                }
                 next_slot.set(Box::pin(self.runner.placement.slot(ticket)).fuse());
             }
             let usable_slot = async {

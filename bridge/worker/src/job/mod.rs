@@ -5,23 +5,28 @@ mod choices;
 mod spare;
 mod turn;
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use inferry_engine::Engine;
 use inferry_scheduler::{GivesWay, Ticket};
 use inferry_schemas::{ErrorKind, Event, JobError, Start, Usage};
 use inferry_text::{Model, Plan};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use choices::Choices;
 pub(crate) use spare::has_given_way;
 use turn::Turn;
 
 use crate::intake::Request;
-use crate::lanes::Lanes;
+use crate::lanes::{Lanes, SMALL_JOB_BYTES};
 use crate::observe::Counts;
 use crate::placement::{Place, Placement};
 use crate::reply::{Replies, Reply, Watch};
+
+/// How long a large prompt may keep a slot from the engine while it is tokenized.
+const MAX_IDLE_SLOT: Duration = Duration::from_millis(250);
 
 /// What it takes to run a job.
 pub(crate) struct Runner {
@@ -62,21 +67,26 @@ impl Runner {
         if turn == Turn::Moved {
             return Ok(Ending::Moved);
         }
-        let (slot, began) = ((turn == Turn::Here).then_some(place), Instant::now());
+        let (reply, id) = (Arc::clone(watch.reply()), request.id.clone());
         let (class, may_restart) = (request.class, request.may_restart);
-        // For its further choices, which are bound to this worker.
-        let ticket =
-            Ticket { deadline: None, movable: None, prefix: None, ..request.ticket(began) };
-        let plan = Arc::new(Box::pin(self.start(request, watch)).await?);
+        // From here on the job is bound to this worker.
+        let ticket = request.ticket(watch.arrived());
+        let ticket = Ticket { deadline: None, movable: None, prefix: None, ..ticket };
+        let mut slot = (turn == Turn::Here).then_some(place);
+        let plan = Arc::new(Box::pin(self.plan(request, &ticket, &mut slot, watch)).await?);
+        reply.excuse(watch.arrived().elapsed());
+        reply.send(self.start_event(id, &plan, &reply)).await?;
+        watch.note_start();
+
         let gives_way = class.is_spare.then(|| match plan.can_continue_exactly() {
             true => GivesWay::Pausing,
             false if may_restart => GivesWay::Restarting,
             false => GivesWay::Never,
         });
-        let choices = plan.choice_count().max(1) as u64;
+        let (began, choices) = (Instant::now(), plan.choice_count().max(1) as u64);
         let outcome = Choices::new(self, plan, ticket, gives_way, watch).run(slot).await;
 
-        if class.is_fresh && !class.is_spare && !watch.reply().presence.is_cancelled() {
+        if class.is_fresh && !class.is_spare && !reply.presence.is_cancelled() {
             let tokens = outcome.as_ref().map(|usage| usage.completion_tokens / choices);
             if tokens.err().is_none_or(|error| error.is(ErrorKind::Timeout)) {
                 self.placement.measured(began.elapsed(), tokens.ok());
@@ -85,18 +95,38 @@ impl Runner {
         outcome.map(Ending::Done)
     }
 
-    /// Plans the job, and sends its `start`.
-    async fn start(&self, request: Box<Request>, watch: &mut Watch) -> Result<Plan, JobError> {
-        let (reply, model, id) =
-            (Arc::clone(watch.reply()), Arc::clone(&self.model), request.id.clone());
-        reply.meter.note_placed();
-        let lane = match &request.message {
-            Some(message) => self.lanes.for_body(message.payload.len()),
-            None => &self.lanes.rows,
+    /// Renders and tokenizes. A job that is slow at it, or must give way, lets its slot go meanwhile
+    /// and then waits for the next. It has none at the end if it is cancelled.
+    async fn plan(
+        &self,
+        request: Box<Request>,
+        ticket: &Ticket,
+        slot: &mut Option<Place>,
+        watch: &mut Watch,
+    ) -> Result<Plan, JobError> {
+        watch.reply().meter.note_placed();
+        let bytes = request.message.as_ref().map(|message| message.payload.len());
+        let lane = bytes.map_or(&self.lanes.rows, |bytes| self.lanes.for_body(bytes));
+        let (model, is_large) =
+            (Arc::clone(&self.model), bytes.is_some_and(|it| it > SMALL_JOB_BYTES));
+        let mut planning = pin!(lane.run(move || request.plan(&model)));
+        let Some(place) = slot else { return watch.through_cancel(planning).await };
+        let with_slot = async {
+            tokio::select! {
+                biased;
+                () = place.until_wanted() => Ok(None),
+                plan = &mut planning => plan.map(Some),
+                () = sleep(MAX_IDLE_SLOT), if is_large => Ok(None),
+            }
         };
-        let plan = watch.through_cancel(lane.run(move || request.plan(&model))).await?;
-        reply.send(self.start_event(id, &plan, &reply)).await?;
-        watch.note_start();
+        if let Some(plan) = watch.through_cancel(with_slot).await? {
+            return Ok(plan);
+        }
+        *slot = None;
+        // No queue counts it now.
+        let _room = bytes.map(|bytes| self.lanes.admit(bytes)).transpose()?;
+        let plan = watch.through_cancel(planning).await?;
+        *slot = watch.unless_cancelled(self.placement.slot(ticket.clone())).await?;
         Ok(plan)
     }
 

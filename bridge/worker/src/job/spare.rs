@@ -8,6 +8,7 @@ use inferry_engine::{Engine, EngineError, Steps};
 use inferry_generation::{Generation, Step};
 use inferry_scheduler::{Class, GivesWay, Ticket};
 use inferry_schemas::{ErrorKind, JobError, Usage};
+use tokio::time::Instant;
 
 use super::call::Call;
 use crate::placement::{Place, Placement};
@@ -114,6 +115,9 @@ impl Pausable {
         self.call = None;
         *place = placement.open();
         place.enter(Ticket { class: Class { is_fresh: false, ..ticket.class }, ..ticket.clone() });
-        place.next().await.map(drop)
+        let began = Instant::now();
+        place.next().await?;
+        self.reply.excuse(began.elapsed());
+        Ok(())
     }
 }

@@ -33,6 +33,8 @@ impl Runner {
             // It leaves the queue meanwhile, and comes back as old as it is.
             if watch.doubts_caller() {
                 *place = self.placement.open();
+                let _room =
+                    self.lanes.admit(request.message.as_ref().map_or(0, |it| it.payload.len()))?;
                 if watch.confirm_caller().await?.is_none() {
                     return Ok(Turn::Cancelled);
                 }
@@ -76,6 +78,9 @@ impl Runner {
         // After an error the peer may have the job, and must get the caller's cancel.
         if is_taken == Ok(false) {
             self.replies.forward(&reply, None);
+        } else if reply.presence.is_cancelled() {
+            // It may have got there before the job's last part.
+            handover::cancel(bus, subject);
         }
         is_taken
     }

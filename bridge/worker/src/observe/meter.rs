@@ -35,7 +35,7 @@ struct Choice {
 
 /// What a trace shows of a job's fields.
 pub(crate) struct Asked {
-    pub max_tokens: Option<i64>,
+    max_tokens: Option<i64>,
     resumes: bool,
     n: Option<i64>,
     seed: Option<i64>,

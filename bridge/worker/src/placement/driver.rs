@@ -78,23 +78,21 @@ impl Driver {
     pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         let mut alarm = pin!(sleep(Duration::ZERO));
         loop {
-            let event = tokio::select! {
+            tokio::select! {
                 // A worker that has had no CPU for a while reads its answers before it misses them.
                 biased;
-                Some(command) = commands.recv() => self.take(command),
-                Some(message) = self.to_this_worker.next() => read(&message),
-                Some(message) = self.to_all.next() => read(&message),
+                Some(command) = commands.recv() => {
+                    // All at once, or a flood of jobs would keep the peers from being heard.
+                    let rest = std::iter::from_fn(|| commands.try_recv().ok());
+                    std::iter::once(command).chain(rest).for_each(|command| self.obey(command));
+                }
+                Some(message) = self.to_this_worker.next() => self.read(&message),
+                Some(message) = self.to_all.next() => self.read(&message),
                 () = &mut alarm => {
                     alarm.as_mut().reset(Instant::now() + CHECK_ENGINE_EVERY);
-                    Some(Event::Timeout)
+                    self.handle(Event::Timeout);
                 }
-            };
-            let Some(event) = event else { continue };
-            if self.engine.is_available() != self.has_engine {
-                self.has_engine = !self.has_engine;
-                self.handle(Event::EngineHealth(self.has_engine));
             }
-            self.handle(event);
             let due = Instant::from_std(self.scheduler.poll_timeout());
             if due < alarm.deadline() {
                 alarm.as_mut().reset(due);
@@ -102,20 +100,33 @@ impl Driver {
         }
     }
 
-    fn take(&mut self, command: Command) -> Option<Event> {
+    fn obey(&mut self, command: Command) {
         match command {
             Command::Open(job, verdicts) => drop(self.jobs.insert(job, verdicts)),
             Command::Tell(event) => {
                 if let Event::Ended(job) = *event {
                     self.jobs.remove(&job);
                 }
-                return Some(*event);
+                self.handle(*event);
             }
         }
-        None
+    }
+
+    fn read(&mut self, message: &async_nats::Message) {
+        let event = match message.status {
+            Some(StatusCode::NO_RESPONDERS) => {
+                PeerId::parse(last_token(message)).map(Event::Unreachable)
+            }
+            _ => Message::decode(&message.payload).map(Event::Received),
+        };
+        event.into_iter().for_each(|event| self.handle(event));
     }
 
     fn handle(&mut self, event: Event) {
+        if self.engine.is_available() != self.has_engine {
+            self.has_engine = !self.has_engine;
+            self.scheduler.handle(Instant::now().into_std(), Event::EngineHealth(self.has_engine));
+        }
         self.scheduler.handle(Instant::now().into_std(), event);
         while let Some(action) = self.scheduler.poll_action() {
             self.act(action);
@@ -168,13 +179,4 @@ impl Driver {
 /// The sender's id follows it.
 fn inbox(bus: &Bus, peer: PeerId) -> String {
     bus.subjects.peer("to", &peer.to_string())
-}
-
-fn read(message: &async_nats::Message) -> Option<Event> {
-    match message.status {
-        Some(StatusCode::NO_RESPONDERS) => {
-            PeerId::parse(last_token(message)).map(Event::Unreachable)
-        }
-        _ => Message::decode(&message.payload).map(Event::Received),
-    }
 }

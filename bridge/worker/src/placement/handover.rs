@@ -6,7 +6,7 @@
 use async_nats::{HeaderMap, Message, Subject};
 use inferry_client::Client;
 use inferry_scheduler::message::{Message as PeerMessage, PeerId};
-use inferry_schemas::{JobKind, TraceContext};
+use inferry_schemas::{Control, JobKind, TraceContext};
 
 use crate::bus::{Bus, header, in_time, new_secret, trace_context};
 use crate::reply::Caller;
@@ -54,6 +54,15 @@ pub(crate) async fn send(
 pub(crate) fn forward(bus: &Bus, subject: Subject, control: &Message, asker: Option<&Caller>) {
     let headers = headers("control", control, asker.map(|asker| &asker.address));
     let (nats, body) = (bus.nats.clone(), control.payload.clone());
+    bus.in_background(
+        async move { in_time(nats.publish_with_headers(subject, headers, body)).await },
+    );
+}
+
+pub(crate) fn cancel(bus: &Bus, subject: Subject) {
+    let (nats, mut headers) = (bus.nats.clone(), HeaderMap::new());
+    headers.insert(KIND, "control");
+    let body = serde_json::to_vec(&Control::Cancel).unwrap_or_default().into();
     bus.in_background(
         async move { in_time(nats.publish_with_headers(subject, headers, body)).await },
     );

@@ -28,6 +28,7 @@ use stream::Stream;
 pub(crate) use watch::Watch;
 use whole::Whole;
 
+use crate::lock;
 use crate::observe::Meter;
 
 /// `replay` messages that may wait for one job. More are dropped.
@@ -71,6 +72,8 @@ pub(crate) struct Reply {
     pub bulk: Mutex<()>,
     /// Each open engine call has a clone.
     pub calls: Arc<()>,
+    /// The time that does not count against `timeout_ms`.
+    excused: std::sync::Mutex<Duration>,
     pub meter: Meter,
 }
 
@@ -91,6 +94,7 @@ impl Reply {
             presence: Presence::default(),
             bulk: Mutex::default(),
             calls: Arc::default(),
+            excused: Default::default(),
             meter,
         }
     }
@@ -101,6 +105,17 @@ impl Reply {
 
     pub fn secret(&self) -> Option<&str> {
         self.secret.as_deref()
+    }
+
+    /// A row must not fail for having waited while live jobs ran. Any other job has a caller waiting.
+    pub fn excuse(&self, wait: Duration) {
+        if self.is_row {
+            *lock(&self.excused) += wait;
+        }
+    }
+
+    fn has_call(&self) -> bool {
+        Arc::strong_count(&self.calls) > 1
     }
 
     pub fn max_frame_bytes(&self) -> usize {

@@ -11,8 +11,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::link::Link;
 use super::{Replies, Reply};
+use crate::lock;
 
-const CHECK_CALLER_EVERY: Duration = Duration::from_millis(20);
+const CHECK_CALLER_EVERY: Duration = Duration::from_millis(100);
 /// How long a streaming job runs on, into its history, while the worker has no NATS server.
 const MAX_OFFLINE: Duration = Duration::from_secs(10);
 
@@ -78,7 +79,11 @@ impl Watch {
     pub async fn confirm_caller(&mut self) -> Result<Option<()>, JobError> {
         let (reply, link) = (Arc::clone(&self.reply), Arc::clone(&self.link));
         let confirming = async {
+            let began = Instant::now();
             while link.is_lapsed() {
+                if began.elapsed() >= MAX_OFFLINE {
+                    return Err(offline());
+                }
                 sleep(CHECK_CALLER_EVERY).await;
             }
             let asked = Instant::now();
@@ -139,14 +144,17 @@ impl Watch {
     }
 
     async fn on_alarm(&mut self) -> Result<(), JobError> {
-        if let Some(timeout) = self.timeout.filter(|&timeout| self.arrived.elapsed() >= timeout) {
+        if let Some(timeout) =
+            self.timeout.filter(|_| self.deadline().is_some_and(|it| it <= Instant::now()))
+        {
             let message = format!("the job did not finish within {} ms", timeout.as_millis());
             return Err(JobError::new(ErrorKind::Timeout, message).with_param("timeout_ms"));
         }
         self.check_caller()?;
         let (last_event, last_progress) = self.reply.last_event_and_progress();
-        let has_call = Arc::strong_count(&self.reply.calls) > 1;
-        if has_call && last_progress.is_some_and(|last| last.elapsed() >= self.engine_timeout) {
+        if self.reply.has_call()
+            && last_progress.is_some_and(|last| last.elapsed() >= self.engine_timeout)
+        {
             let message = format!("the engine sent no token for {:?}", self.engine_timeout);
             return Err(JobError::new(ErrorKind::EngineLost, message));
         }
@@ -164,8 +172,7 @@ impl Watch {
         if self.link.is_connected() || !self.reply.streams() {
             self.offline_since = None;
         } else if self.offline_since.get_or_insert_with(Instant::now).elapsed() >= MAX_OFFLINE {
-            let message = "the worker has lost its NATS server: send the job again";
-            return Err(JobError::new(ErrorKind::WorkerUnavailable, message));
+            return Err(offline());
         }
         // A `renew` may be held up, and that is not the caller's fault.
         if presence.is_announced() && (self.offline_since.is_some() || self.link.is_lapsed()) {
@@ -178,11 +185,23 @@ impl Watch {
         Ok(())
     }
 
+    fn deadline(&self) -> Option<Instant> {
+        let from = self.arrived + *lock(&self.reply.excused);
+        let is_paused = self.reply.is_row && !self.reply.has_call();
+        Some(if is_paused { from.max(Instant::now()) } else { from } + self.timeout?)
+    }
+
     fn set_alarm(&mut self) {
-        let deadline = self.timeout.map(|timeout| self.arrived + timeout);
-        let limits = [deadline, self.reply.presence.lease_end()].into_iter().flatten();
+        let limits = [self.deadline(), self.reply.presence.lease_end()].into_iter().flatten();
         self.alarm.as_mut().reset(limits.fold(self.next_ping, Instant::min));
     }
+}
+
+fn offline() -> JobError {
+    JobError::new(
+        ErrorKind::WorkerUnavailable,
+        "the worker has lost its NATS server: send the job again",
+    )
 }
 
 fn stopping() -> JobError {
