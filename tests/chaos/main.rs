@@ -31,7 +31,7 @@ struct Run {
     is_long: bool,
     /// Of one token.
     pace: Duration,
-    /// Of one worker. Two workers can't hold the peak.
+    /// Of one worker. All three can't hold the peak, so the fleet is full.
     slots: usize,
     arrivals_for: Duration,
     faults_for: Duration,

@@ -97,7 +97,7 @@ impl<'a> Attempt<'a> {
     /// Reads on from a fresh inbox. `None` if the worker is gone, or no longer has the frames.
     async fn replay(&mut self) -> Result<Option<Result<(), Break>>, Error> {
         let Some(control) = self.job.control.clone() else { return Ok(None) };
-        // Only a job that runs has work to lose, and most of its time must stay for going elsewhere.
+        // Only a job that runs has work to lose, and a caller with little time must not wait long.
         let doublings = if self.has_started() { self.job.workers_given_up } else { 0 };
         let longer = REPLAY_WAIT * (1 << doublings.min(MAX_DOUBLINGS));
         let mut wait = longer.min(self.job.retries.left() / 4).max(REPLAY_WAIT);
@@ -105,7 +105,11 @@ impl<'a> Attempt<'a> {
             self.job.connected().await?;
             let ask = encode(Control::Replay { from: self.next_seq });
             let inbox = self.job.client.request(control.clone(), ask).await?;
-            match self.read(inbox, wait).await {
+            let outcome = self.read(inbox, wait).await;
+            if matches!(outcome, Err(Break::Lost(_))) && !self.is_answered {
+                self.job.retries.excuse(wait - REPLAY_WAIT);
+            }
+            match outcome {
                 Err(Break::Failed(Error::Job(error))) if error.is(ErrorKind::ReplayGone) => {
                     return Ok(None);
                 }

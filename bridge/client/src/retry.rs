@@ -79,6 +79,11 @@ impl Retries {
         (self.since, self.run.1) = (now, Duration::ZERO);
     }
 
+    /// A wait of the client's own choosing does not count.
+    pub fn excuse(&mut self, wait: Duration) {
+        self.since = Instant::now().min(self.since + wait);
+    }
+
     pub fn left(&self) -> Duration {
         self.left
     }
