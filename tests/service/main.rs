@@ -17,6 +17,7 @@ mod moving;
 mod peers;
 mod presence;
 mod recovery;
+mod released;
 mod replay;
 mod startup;
 mod uploads;

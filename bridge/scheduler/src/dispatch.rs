@@ -9,9 +9,10 @@ use crate::{Action, JobId, Refusal, Scheduler, Timer};
 
 /// A peer's job must be this much older to go first, since ages are not exact and a move has a cost.
 const AGE_MARGIN: Duration = Duration::from_millis(25);
-/// In a large fleet, after so many grants in vain, only a better class goes before this worker's own job,
-/// and then nothing does.
-const MAX_DECLINES: [usize; 2] = [2, 16];
+/// In a large fleet, after so many declined grants a peer's job no longer goes before this worker's
+/// own for its age. Once they have taken this long, it does not for its class either.
+const MAX_DECLINES: usize = 2;
+const MAX_DECLINE_TIME: Duration = Duration::from_millis(200);
 /// How long a live job tries for a peer's free slot before it has a call here give way.
 const PAUSE_AFTER: Duration = Duration::from_millis(20);
 
@@ -20,9 +21,14 @@ impl Scheduler {
         loop {
             self.keep_promises();
             if self.engine_lost_at.is_some() || self.slots.room(false) == 0 || !self.give_slot() {
-                return;
+                break;
             }
         }
+        self.declines.take_if(|_| self.slots.reserved == 0);
+    }
+
+    pub(crate) fn note_decline(&mut self) {
+        self.declines.get_or_insert((0, self.now)).0 += 1;
     }
 
     /// Returns whether there may be more to give.
@@ -31,8 +37,9 @@ impl Scheduler {
         let [best, second] = self.best_wants();
         // In a large fleet most ages are out of date, and to try them all would cost too much.
         let is_small = self.peers.len() <= FAN_OUT;
-        let [ignores_age, ignores_class] =
-            MAX_DECLINES.map(|most| !is_small && self.declines >= most);
+        let declines = self.declines.filter(|_| !is_small);
+        let ignores_age = declines.is_some_and(|(count, _)| count >= MAX_DECLINES);
+        let ignores_class = declines.is_some_and(|(_, first)| self.now - first >= MAX_DECLINE_TIME);
         let ageless = |rank: Rank| Rank { since: rank.since.max(self.now), ..rank };
         let goes_first = |&(theirs, _): &(Rank, PeerId)| {
             let theirs = if ignores_age { ageless(theirs) } else { theirs };
@@ -100,7 +107,7 @@ impl Scheduler {
             && self.engine_lost_at.is_none()
             && let Some((job, entry)) = self.slots.promised.pop_front()
         {
-            self.declines = 0;
+            self.declines = None;
             self.slots.take(job, &entry.ticket);
             self.actions.push_back(Action::Start(job));
             if let Some(prefix) = entry.ticket.prefix {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::message::{Body, Message, PeerId, Standing, State, Status, VERSION, Waiting, small};
 use crate::peers::{Heard, Peer, mix};
 use crate::queue::Rank;
-use crate::{Action, Recipient, Scheduler};
+use crate::{Action, Class, Recipient, Scheduler};
 
 /// The peers that are asked at once.
 pub(crate) const FAN_OUT: usize = 4;
@@ -28,9 +28,17 @@ const NEWS_AFTER: Duration = Duration::from_millis(100);
 pub(crate) struct Gossip {
     seq: u64,
     started: Instant,
-    last_broadcast: Option<(Instant, State)>,
+    last_broadcast: Option<Broadcast>,
     /// Set while jobs wait that could move.
     asking: Option<Asking>,
+}
+
+#[derive(Clone, Copy)]
+struct Broadcast {
+    at: Instant,
+    state: State,
+    /// Of the first job that waited.
+    class: Option<Class>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +50,14 @@ struct Asking {
     next: Instant,
     /// When peers that are thought to be full are asked next.
     next_blind: Instant,
+}
+
+/// How promising a peer is to ask. The greatest is asked first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Prospect {
+    has_room: bool,
+    has_free_slot: bool,
+    is_serving: bool,
 }
 
 impl Gossip {
@@ -66,7 +82,7 @@ impl Scheduler {
 
     pub(crate) fn on_status(&mut self, from: PeerId) {
         let Some(peer) = self.peers.get(from) else { return };
-        let (status, has_room) = (peer.status, self.room_at(peer).is_some_and(|room| room.0));
+        let (status, has_room) = (peer.status, self.prospect(peer).is_some_and(|it| it.has_room));
         if let Some(asking) = self.gossip.asking.as_mut().filter(|_| has_room) {
             asking.next = self.now;
         }
@@ -101,7 +117,8 @@ impl Scheduler {
         }
         if self.next_broadcast() <= now {
             self.peers.forget_silent(now, self.pause(IDLE_PAUSE) * MISSED_BROADCASTS);
-            self.gossip.last_broadcast = Some((now, self.state()));
+            self.gossip.last_broadcast =
+                Some(Broadcast { at: now, state: self.state(), class: self.first_class() });
             self.outbox.push((Recipient::All, Body::Status));
         }
     }
@@ -140,14 +157,14 @@ impl Scheduler {
     fn ask(&mut self, asking: Asking) -> Asking {
         let (now, salt) = (self.now, self.config.id.0 ^ self.gossip.seq);
         let mut peers = Vec::from_iter(self.peers.iter().filter_map(|(id, peer)| {
-            Some((Reverse(self.room_at(peer)?), peer.asked, mix(id.0 ^ salt), id))
+            Some((Reverse(self.prospect(peer)?), peer.asked, mix(id.0 ^ salt), id))
         }));
         if peers.len() > FAN_OUT {
             peers.select_nth_unstable(FAN_OUT);
             peers.truncate(FAN_OUT);
         }
         peers.sort_unstable();
-        let with_room = peers.iter().filter(|(Reverse((has_room, ..)), ..)| *has_room).count();
+        let with_room = peers.iter().filter(|(Reverse(prospect), ..)| prospect.has_room).count();
         let waiting = self.queue.first_for_peer(true).map_or(0, |(.., count)| count);
         let again =
             now + if self.engine_lost_at.is_some() { ASK_EVERY_WITH_NO_ENGINE } else { ASK_EVERY };
@@ -166,23 +183,35 @@ impl Scheduler {
         asking
     }
 
-    /// Whether a peer has room for a job that waits here, has a free slot, and serves at all.
-    /// `None` if it could run none of them.
-    fn room_at(&self, peer: &Peer) -> Option<(bool, bool, bool)> {
+    /// `None` if the peer could run none of the jobs that wait here.
+    fn prospect(&self, peer: &Peer) -> Option<Prospect> {
         let Status { fingerprint, free, room, .. } = peer.status;
         let (first, ..) = self.queue.first_for_peer(fingerprint == self.config.fingerprint)?;
         let room = if first.class.is_spare { free } else { room };
-        Some((room > 0, free > 0, peer.is_serving()))
+        Some(Prospect {
+            has_room: room > 0,
+            has_free_slot: free > 0,
+            is_serving: peer.is_serving(),
+        })
     }
 
     fn next_broadcast(&self) -> Instant {
-        let Some((last, state)) = self.gossip.last_broadcast else { return self.gossip.started };
+        let Some(Broadcast { at: last, state, class }) = self.gossip.last_broadcast else {
+            return self.gossip.started;
+        };
         let (soon, late) = (last + self.pause(NEWS_PAUSE), last + self.pause(IDLE_PAUSE));
+        // Or every peer would find out by a grant of its own.
+        let has_gone =
+            class.is_some_and(|told| self.first_class().is_none_or(|first| first > told));
         match self.gossip.asking {
-            _ if state != self.state() => soon,
+            _ if state != self.state() || has_gone => soon,
             Some(asking) if asking.since >= last => (asking.since + NEWS_AFTER).clamp(soon, late),
             _ => late,
         }
+    }
+
+    fn first_class(&self) -> Option<Class> {
+        self.gossip.asking?.firsts[0].map(|first| first.class)
     }
 
     fn pause(&self, (for_each, least): (Duration, Duration)) -> Duration {

@@ -5,13 +5,14 @@
 //! [`Event::Timeout`] at [`Scheduler::poll_timeout`].
 //!
 //! A job looks for the worker that has its prefix (`placement`), waits in a `queue`, and gets one of
-//! the `slots` (`dispatch`): here, or by a `handover` at one of the `peers`. If it can't, it is
-//! refused (`shedding`).
+//! the `slots` (`dispatch`): here, or at one of the `peers`, which hears of it (`gossip`), `grants`
+//! it one, and gets it by a `handover`. If it can't, it is refused (`shedding`).
 
 mod directory;
 mod dispatch;
 mod event;
 mod gossip;
+mod grants;
 mod handover;
 pub mod message;
 mod peers;
@@ -21,12 +22,13 @@ mod shedding;
 mod slots;
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::time::{Duration, Instant};
 
 pub use event::{Action, Class, Event, GivesWay, JobId, Movable, Refusal, Ticket};
 use gossip::Gossip;
-use handover::Handovers;
+use grants::Grants;
+use handover::Outgoing;
 use message::{Body, GrantId, Message, PeerId};
 use peers::Peers;
 pub use placement::MIN_PREFIX_BYTES;
@@ -67,13 +69,14 @@ pub struct Scheduler {
     now: Instant,
     engine_lost_at: Option<Instant>,
     is_draining: bool,
-    /// The grants that peers have declined since a job last started.
-    declines: usize,
+    /// How many grants in a row peers have declined, and since when.
+    declines: Option<(usize, Instant)>,
     queue: Queue,
     slots: Slots,
     peers: Peers,
     gossip: Gossip,
-    handovers: Handovers,
+    grants: Grants,
+    outgoing: BTreeMap<JobId, Outgoing>,
     placement: Placement,
     shedding: Shedding,
     /// All are short, so none is ever cancelled: one whose cause has gone does nothing.
@@ -106,12 +109,13 @@ impl Scheduler {
             now,
             engine_lost_at: None,
             is_draining: false,
-            declines: 0,
+            declines: None,
             queue: Queue::default(),
             slots: Slots::new(config.slots, config.batch_slots),
             peers: Peers::default(),
             gossip: Gossip::new(now),
-            handovers: Handovers::default(),
+            grants: Grants::default(),
+            outgoing: BTreeMap::new(),
             placement: Placement::default(),
             shedding: Shedding::new(now),
             timers: BinaryHeap::new(),
@@ -155,7 +159,7 @@ impl Scheduler {
         Holdings {
             slots_busy: self.config.slots - self.slots.room(true),
             room_for_rows: if self.is_serving() { room_for_rows } else { 0 },
-            incoming: self.handovers.incoming(),
+            incoming: self.grants.incoming(),
             peers: self.peers.len(),
         }
     }
@@ -204,9 +208,8 @@ impl Scheduler {
             Body::Claim(claim) => self.on_claim(from, claim),
             Body::Busy { job } => self.on_busy(from, job),
             Body::Grant { grant, job, bar } => self.on_grant(from, grant, job, bar),
-            Body::Decline { grant } => {
-                self.declines += usize::from(self.withdraw_grant(from, grant))
-            }
+            Body::Decline { grant } if self.withdraw_grant(from, grant) => self.note_decline(),
+            Body::Decline { .. } => {}
             Body::Taken { grant, job } => self.on_verdict(from, grant, job, true),
             Body::Recall { grant, job } => self.on_recall(from, grant, job),
             Body::Returned { grant, job } => self.on_verdict(from, grant, job, false),
@@ -219,6 +222,7 @@ impl Scheduler {
         self.peers.remove(peer);
         self.end_searches_at(peer);
         self.end_handovers_with(peer);
+        self.end_holds_for(peer);
     }
 
     fn on_engine_health(&mut self, is_healthy: bool) {
@@ -241,7 +245,7 @@ impl Scheduler {
                 Timer::Dispatch => {}
             }
         }
-        self.handovers.expire(self.now);
+        self.grants.expire(self.now);
     }
 
     fn set_timer(&mut self, after: Duration, timer: Timer) {

@@ -280,7 +280,12 @@ impl Ledger {
         workers: &[Worker],
     ) {
         let (class, arrived, number) = rank;
-        let has_sent_for_one = workers[at].scheduler.holdings().incoming > 0;
+        // Another slot is kept for a peer's job, or the grant of this one may have been lost.
+        // In a large fleet, a worker gives up on peers once a slot has idled for them.
+        let has_idled = self.uses[at].room_since[1].is_some_and(|since| now - since >= ms(200));
+        let may_be_passed_over = workers[at].scheduler.holdings().incoming > 0
+            || self.is_lossy
+            || (has_idled && workers.len() > SMALL_FLEET);
         for &(other_class, other_arrived, other) in self.waiting.range(..rank).take(8) {
             let record = &self.jobs[other];
             // Elsewhere age counts in a small fleet alone, and less for a job that waits for its prefix.
@@ -289,7 +294,7 @@ impl Ledger {
             let is_older = counts_age && other_arrived + SAME_AGE < arrived;
             assert!(
                 record.is_row
-                    || (record.holder != Some(at) && has_sent_for_one)
+                    || (record.holder != Some(at) && may_be_passed_over)
                     || !(other_class < class || is_older)
                     || !self.is_known(now, Duration::ZERO, record, at, workers),
                 "at {now:?}, worker {at} starts {:?}\nbefore {record:?}",
