@@ -344,3 +344,19 @@ async fn a_slow_worker_gets_more_time_once_it_was_given_up_and_a_slow_caller_a_l
     worker.bus.nats.publish(replay.reply.unwrap(), done.into()).await.unwrap();
     frames.answer().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_worker_that_only_falls_silent_costs_a_job_none_of_its_three_attempts() {
+    let (mut worker, frames) = Puppet::start(&job(json!({}))).await;
+    for _ in 0..2 {
+        worker.answer(&[start(), engine_lost(1)]).await;
+        assert_eq!(worker.answer(&[]).await["op"], "cancel");
+    }
+    worker.answer(&[start()]).await;
+    assert_eq!(
+        [worker.answer(&[]).await["op"].take(), worker.answer(&[]).await["op"].take()],
+        ["replay", "cancel"]
+    );
+    worker.answer(&[start(), json!({"type": "done", "seq": 1, "usage": {}})]).await;
+    frames.answer().await.unwrap();
+}

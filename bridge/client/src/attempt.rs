@@ -32,6 +32,8 @@ pub(crate) struct Attempt<'a> {
     is_answered: bool,
     /// It brought more than the reader could take.
     pub has_stalled: bool,
+    /// Its worker fell silent but is still on the bus, so it is paused or cut off, and not dead.
+    pub is_unanswered: bool,
 }
 
 /// Why reading stopped before `done`.
@@ -53,7 +55,7 @@ enum Taken {
 
 impl<'a> Attempt<'a> {
     pub fn new(job: &'a mut Recovery) -> Self {
-        Self { job, next_seq: 0, is_answered: false, has_stalled: false }
+        Self { job, next_seq: 0, is_answered: false, has_stalled: false, is_unanswered: false }
     }
 
     pub fn has_started(&self) -> bool {
@@ -119,8 +121,9 @@ impl<'a> Attempt<'a> {
                     sleep(RECONNECT_RETRY).await;
                 }
                 outcome => {
-                    let is_silent = matches!(outcome, Err(Break::Lost(_)));
-                    self.job.workers_given_up += u32::from(is_silent && self.has_started());
+                    self.is_unanswered = matches!(outcome, Err(Break::Lost(_)));
+                    self.job.workers_given_up +=
+                        u32::from(self.is_unanswered && self.has_started());
                     return Ok(None);
                 }
             }

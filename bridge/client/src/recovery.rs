@@ -150,7 +150,8 @@ impl Recovery {
         let best = self.seen.best;
         let mut attempt = Attempt::new(self);
         let outcome = attempt.follow(inbox).await;
-        let (has_started, has_stalled) = (attempt.has_started(), attempt.has_stalled);
+        let (has_started, Attempt { has_stalled, is_unanswered, .. }) =
+            (attempt.has_started(), attempt);
         self.is_fresh &= self.control.take().is_none();
         if matches!(&outcome, Err(Error::Job(error)) if error.is(ErrorKind::LeaseLapsed))
             && !has_stalled
@@ -160,7 +161,7 @@ impl Recovery {
         let is_busy = matches!(&outcome, Err(Error::Job(error)) if error.code == 429);
         if self.seen.best > best || has_stalled {
             self.strikes = 0;
-        } else if has_started && !is_busy {
+        } else if has_started && !is_busy && !is_unanswered {
             self.strikes += 1;
         }
         if has_started {
