@@ -127,3 +127,14 @@ async fn a_job_that_is_slow_to_prepare_lets_its_slot_go_and_gets_the_next() {
     call.answer(&ids("ok"), "stop");
     assert_eq!(slow.frame().await["choices"][0]["text"], "ok");
 }
+
+#[tokio::test]
+async fn a_body_of_many_small_values_waits_unparsed_and_runs_as_any_other() {
+    let fleet = Fleet::start(&[]).await;
+    let mut inbox = fleet.send(&json!({"prompt": "x", "metadata": vec![0; 50_000]})).await;
+    fleet.engine.next_call().await.answer(&ids("ok"), "stop");
+    let result = inbox.frame().await;
+    assert!(
+        result["choices"][0]["text"] == "ok" && result["id"].as_str().unwrap().starts_with("cmpl-")
+    );
+}

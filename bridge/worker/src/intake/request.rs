@@ -117,7 +117,11 @@ fn is_dense(body: &[u8], job: &Job) -> bool {
     let resumed = job.resume.iter().flatten().map(|choice| choice.token_ids.len());
     // Token ids are held as they are.
     let most = FREE_VALUES + body.len() / BYTES_PER_VALUE + given.chain(resumed).sum::<usize>();
-    body.iter().filter(|byte| matches!(byte, b',' | b'{' | b'[')).count() > most
+    // A sum of bytes is what the compiler makes quick.
+    let count = |chunk: &[u8]| {
+        chunk.iter().map(|it| u8::from(matches!(it, b',' | b'{' | b'['))).sum::<u8>()
+    };
+    body.chunks(128).map(|chunk| usize::from(count(chunk))).sum::<usize>() > most
 }
 
 fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {
