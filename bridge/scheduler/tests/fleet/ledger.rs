@@ -208,15 +208,15 @@ impl Ledger {
         self.uses[at].running.remove(&number);
     }
 
+    /// The job's caller gets an error. A peer that took it runs it all the same, once.
+    pub fn given_up(&mut self, number: usize, at: usize, job: JobId) {
+        if self.jobs[number].senders.remove(&(at, job)).flatten().is_none() {
+            self.ended(number, at, Outcome::Refused(Refusal::PeerSilent));
+        }
+    }
+
     pub fn ended(&mut self, number: usize, at: usize, outcome: Outcome) {
         let record = &mut self.jobs[number];
-        if outcome == Outcome::Refused(Refusal::PeerSilent) {
-            // Its caller gets an error. A peer that took it runs it all the same, once.
-            record.senders.retain(|(sender, _), _| *sender != at);
-            if record.holder != Some(at) {
-                return;
-            }
-        }
         assert_eq!(record.holder, Some(at), "a job ends at a worker that gave it away");
         (record.holder, record.outcome, record.running_since) = (None, Some(outcome), None);
         self.stop_waiting(number);

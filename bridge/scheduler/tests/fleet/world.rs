@@ -358,8 +358,10 @@ impl World {
             Action::Refuse(job, refusal) => {
                 let number = number(job);
                 self.workers[at].jobs.remove(&job);
-                if refusal != Refusal::NotGranted {
-                    self.ledger.ended(number, at, Outcome::Refused(refusal));
+                match refusal {
+                    Refusal::NotGranted => {}
+                    Refusal::PeerSilent => self.ledger.given_up(number, at, job),
+                    _ => self.ledger.ended(number, at, Outcome::Refused(refusal)),
                 }
             }
             Action::Accept(job) => self.ledger.accepted(number(job), at),
