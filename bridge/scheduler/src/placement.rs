@@ -82,7 +82,7 @@ impl Scheduler {
             && (self.slots.room(false) > 0 || self.has_place_for(1, entry.bytes()))
             && searches.len() < MAX_SEARCHES
             && search_bytes + entry.bytes() <= MAX_SEARCH_BYTES;
-        let Some(prefix) = entry.ticket.prefix.clone().filter(|_| may_search) else {
+        let Some(prefix) = entry.ticket.prefix.as_ref().filter(|_| may_search).cloned() else {
             return self.enqueue(job, entry, false);
         };
         let (holders, awaited) = Default::default();

@@ -70,9 +70,9 @@ impl Request {
     }
 
     fn new(model: &Model, kind: JobKind, job: Job) -> Result<Box<Self>, JobError> {
+        let asked = Asked::of(&job);
         // An answer that had started has both of these, even if it has no token yet.
-        let is_continuation = job.resume.as_ref().is_some_and(|resume| !resume.is_empty())
-            || (job.job_id.is_some() && job.fingerprint.is_some());
+        let is_continuation = asked.resumes || (job.job_id.is_some() && job.fingerprint.is_some());
         let priority = job.priority.unwrap_or(0);
         Ok(Box::new(Self {
             kind,
@@ -80,7 +80,7 @@ impl Request {
             lease: duration("lease_ms", job.lease_ms)?,
             timeout: duration("timeout_ms", job.timeout_ms)?,
             class: Class { is_spare: job.is_flex(), is_fresh: !is_continuation, priority },
-            asked: Asked::of(&job),
+            asked,
             checked: model.check(kind, &job)?,
             job: Some(job),
             message: None,

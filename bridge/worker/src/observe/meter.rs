@@ -36,7 +36,7 @@ struct Choice {
 /// What a trace shows of a job's fields.
 pub(crate) struct Asked {
     max_tokens: Option<i64>,
-    resumes: bool,
+    pub resumes: bool,
     n: Option<i64>,
     seed: Option<i64>,
     stream: Option<bool>,

@@ -4,6 +4,7 @@
 //! another account. That header counts only on a peer subject.
 
 use async_nats::{HeaderMap, Message, Subject};
+use bytes::Bytes;
 use inferry_client::Client;
 use inferry_scheduler::message::{Message as PeerMessage, PeerId};
 use inferry_schemas::{Control, JobKind, TraceContext};
@@ -53,16 +54,18 @@ pub(crate) async fn send(
 /// Passes on a control message for a job that has moved.
 pub(crate) fn forward(bus: &Bus, subject: Subject, control: &Message, asker: Option<&Caller>) {
     let headers = headers("control", control, asker.map(|asker| &asker.address));
-    let (nats, body) = (bus.nats.clone(), control.payload.clone());
-    bus.in_background(
-        async move { in_time(nats.publish_with_headers(subject, headers, body)).await },
-    );
+    send_control(bus, subject, headers, control.payload.clone());
 }
 
 pub(crate) fn cancel(bus: &Bus, subject: Subject) {
-    let (nats, mut headers) = (bus.nats.clone(), HeaderMap::new());
+    let mut headers = HeaderMap::new();
     headers.insert(KIND, "control");
-    let body = serde_json::to_vec(&Control::Cancel).unwrap_or_default().into();
+    let body = serde_json::to_vec(&Control::Cancel).unwrap_or_default();
+    send_control(bus, subject, headers, body.into());
+}
+
+fn send_control(bus: &Bus, subject: Subject, headers: HeaderMap, body: Bytes) {
+    let nats = bus.nats.clone();
     bus.in_background(
         async move { in_time(nats.publish_with_headers(subject, headers, body)).await },
     );
