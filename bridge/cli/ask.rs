@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use futures_util::TryStreamExt;
 use inferry_client::{Client, Frames};
-use inferry_schemas::{Encoding, Event, Frame, Job, Message};
+use inferry_schemas::{Encoding, Event, Frame, Job, Message, Tenant};
 
 use crate::bus::Bus;
 use crate::signals::{INTERRUPTED, Signals};
@@ -24,6 +24,9 @@ pub struct Args {
     /// The model to ask [default: the fleet's only one]
     #[arg(long, env = "INFERRY_MODEL", value_name = "NAME")]
     model: Option<String>,
+    /// Whose job it is
+    #[arg(long, env = "INFERRY_TENANT", value_name = "NAME", default_value_t)]
+    tenant: Tenant,
     /// A system message
     #[arg(long, env = "INFERRY_SYSTEM", value_name = "TEXT", conflicts_with = "completion")]
     system: Option<String>,
@@ -57,7 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     (job.max_tokens, job.temperature, job.seed) = (args.max_tokens, args.temperature, args.seed);
 
-    let client = args.bus.connect().await?;
+    let client = args.bus.connect().await?.with_tenant(args.tenant);
     let model = match args.model {
         Some(model) => model,
         None => only_model(&client).await?,

@@ -9,6 +9,7 @@ use inferry_gateway::{Config, Gateway};
 use inferry_telemetry::Exporter;
 
 use crate::bus::Bus;
+use crate::policy::PolicyFlag;
 use crate::signals::Signals;
 use crate::telemetry::{MetricsFlag, address};
 
@@ -24,6 +25,8 @@ pub struct Args {
     #[arg(long, env = "INFERRY_API_KEY", hide_env_values = true, value_name = "KEY")]
     #[arg(value_delimiter = ',')]
     api_key: Vec<String>,
+    #[command(flatten)]
+    policy: PolicyFlag,
     /// An origin whose web pages may call the gateway, or `*`. Repeatable too
     #[arg(long, env = "INFERRY_CORS_ORIGIN", value_name = "ORIGIN")]
     #[arg(value_delimiter = ',', value_parser = origin)]
@@ -41,6 +44,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
+    let policy = args.policy.watch()?;
     // Not a value parser, whose error would print the key.
     let api_keys: Vec<_> = args.api_key.iter().map(|key| key.trim().to_owned()).collect();
     anyhow::ensure!(!api_keys.iter().any(String::is_empty), "--api-key: a key can't be empty");
@@ -51,12 +55,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let listener = inferry_gateway::listen(args.listen)
         .with_context(|| format!("can't listen on {}: change --listen", args.listen))?;
     tracing::info!("listening at http://{}", listener.local_addr()?);
-    if api_keys.is_empty() && !args.listen.ip().is_loopback() {
+    if api_keys.is_empty() && policy.get().keys.is_empty() && !args.listen.ip().is_loopback() {
         tracing::warn!("anyone who can reach this address may use the fleet: set --api-key");
     }
 
     let gateway = Gateway::new(Config {
         api_keys,
+        policy,
         cors_origins: args.cors_origin,
         client_timeout: Duration::from_secs(args.client_timeout.into()),
         drain_timeout: Duration::from_secs(args.drain_timeout.into()),

@@ -12,6 +12,7 @@ mod gateway;
 mod logs;
 mod model;
 mod parsers;
+mod policy;
 mod signals;
 mod status;
 mod telemetry;
@@ -53,6 +54,8 @@ enum Command {
     Status(status::Args),
     /// Check all that a worker with these flags needs, and say how to mend what fails
     Doctor(worker::Args),
+    /// Make a gateway key for a tenant, and print its lines for the policy
+    Key(policy::KeyArgs),
     /// Run NATS, a worker and a small model on this machine, and ask it a question
     #[cfg(feature = "demo")]
     Demo(demo::Args),
@@ -85,6 +88,7 @@ fn run(command: Command, logs: &Logs) -> anyhow::Result<ExitCode> {
             Command::Batch(command) => batch::run(command).await,
             Command::Status(args) => status::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
+            Command::Key(args) => policy::key(&args),
             #[cfg(feature = "demo")]
             Command::Demo(args) => demo::run(args).await,
             Command::Completions { shell } => completions(shell),

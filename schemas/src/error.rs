@@ -68,6 +68,10 @@ pub enum ErrorKind {
     ReplayGone,
     /// The engine sampled an id that the tokenizer does not have.
     UndecodableToken,
+    /// The tenant has used up its `tokens_per_minute`.
+    QuotaExceeded,
+    /// The model is not among the tenant's `models`.
+    ModelNotAllowed,
 }
 
 impl ErrorKind {
@@ -90,6 +94,8 @@ impl ErrorKind {
             Self::CallerGone => (408, "caller_gone"),
             Self::ReplayGone => (410, "replay_gone"),
             Self::UndecodableToken => (502, "undecodable_token"),
+            Self::QuotaExceeded => (429, "quota_exceeded"),
+            Self::ModelNotAllowed => (403, "model_not_allowed"),
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::fmt::Write as _;
 use std::str::FromStr;
 
-use crate::{JobKind, TokenizerQuery};
+use crate::{JobKind, Tenant, TokenizerQuery};
 
 /// The names of a fleet's subjects. Those for callers lie under `<prefix>.v1`.
 /// The default prefix is `llm`.
@@ -69,6 +69,13 @@ impl Subjects {
     /// Where every worker says which model it serves.
     pub fn models(&self) -> String {
         format!("{}.v1.models", self.prefix)
+    }
+
+    /// Where workers publish what a tenant has used of a model. The tenant is one token. It lies
+    /// outside `<prefix>.v1`, so that callers can neither read nor forge it.
+    pub fn usage(&self, tenant: &Tenant, model: &str) -> String {
+        let tenant = escape(tenant.as_str()).replace('.', "%2E");
+        format!("{}.usage.v1.{tenant}.{}", self.prefix, escape(model))
     }
 
     /// Where a batch's rows for this model are stored. It lies outside `<prefix>.v1`.

@@ -47,7 +47,7 @@ use async_nats::connection::State;
 use async_nats::{ConnectOptions, StatusCode};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects, TraceContext};
+use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects, Tenant, TraceContext};
 use tokio::time::{Instant, timeout_at};
 
 pub use async_nats;
@@ -71,6 +71,7 @@ pub struct Client {
     retry: Arc<RetryPolicy>,
     reconnects: Arc<Reconnects>,
     trace: Option<Arc<TraceContext>>,
+    tenant: Tenant,
 }
 
 impl Client {
@@ -83,6 +84,7 @@ impl Client {
             encoding: Encoding::default(),
             retry: Arc::default(),
             trace: None,
+            tenant: Tenant::default(),
         }
     }
 
@@ -158,6 +160,21 @@ impl Client {
         Self { trace: trace.map(Arc::new), ..self }
     }
 
+    /// Names the tenant of this client's jobs, for the fleet's shares, limits and usage records.
+    /// It counts only in the fleet's own account: a caller in another is that account's tenant.
+    ///
+    /// ```
+    /// # use inferry_client::{Client, schemas::InvalidTenant};
+    /// # fn handle(shared: &Client) -> Result<(), InvalidTenant> {
+    /// let client = shared.clone().with_tenant("search".parse()?);
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn with_tenant(self, tenant: Tenant) -> Self {
+        Self { tenant, ..self }
+    }
+
     /// Submits a job and streams its frames, whatever its `stream` field says.
     ///
     /// # Errors
@@ -179,7 +196,7 @@ impl Client {
         self.stream(model, job).await?.answer().await
     }
 
-    /// What the fleet serves: one entry for each worker, sorted by model.
+    /// What the fleet serves to this tenant: one entry for each worker, sorted by model.
     ///
     /// # Errors
     /// If the question can't be published.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_nats::{HeaderMap, StatusCode, Subscriber};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use inferry_schemas::{Event, Part, max_body_bytes};
+use inferry_schemas::{Event, Part, Tenant, max_body_bytes};
 use tokio::time::timeout;
 
 use crate::{Client, Error};
@@ -55,6 +55,9 @@ impl Client {
         }
         for (name, value) in self.trace.iter().flat_map(|trace| trace.headers()) {
             headers.insert(name, value);
+        }
+        if !self.tenant.is_default() {
+            headers.insert(Tenant::HEADER, self.tenant.as_str());
         }
         let (address, inbox) = self.inbox().await?;
         self.publish(subject, address, headers, body).await?;

@@ -1,44 +1,49 @@
 //! Who may ask: API keys, and for browsers CORS.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use hyper::HeaderMap;
 use hyper::header::{self, HeaderValue};
 use inferry_api::http_error;
-use inferry_client::schemas::JobError;
-use sha2::{Digest, Sha256};
-use subtle::{Choice, ConstantTimeEq};
+use inferry_client::schemas::{JobError, Tenant};
+use inferry_tenants::{KeyHash, Keys, Policy};
 
 use crate::Config;
 
 pub(crate) struct Access {
-    /// Hashes, so that a comparison does not even tell a key's length.
-    keys: Vec<[u8; 32]>,
+    /// Those of `--api-key`.
+    keys: Keys,
+    /// A policy that has lost its last key must not open the gateway to all.
+    needs_key: AtomicBool,
     origins: Vec<String>,
 }
 
 impl Access {
     pub fn new(config: &Config) -> Self {
-        Self {
-            keys: config.api_keys.iter().map(|key| Sha256::digest(key).into()).collect(),
-            origins: config.cors_origins.clone(),
-        }
+        let keys =
+            Keys::from_iter(config.api_keys.iter().map(|it| (KeyHash::of(it), Tenant::default())));
+        let needs_key = !(keys.is_empty() && config.policy.get().keys.is_empty());
+        Self { keys, needs_key: needs_key.into(), origins: config.cors_origins.clone() }
     }
 
-    /// Either header will do: agents fill one of them with a placeholder.
-    pub fn check_key(&self, headers: &HeaderMap) -> Result<(), JobError> {
-        if self.keys.is_empty() {
-            return Ok(());
+    /// The tenant of the request's key. Either header will do: agents fill one with a placeholder.
+    pub fn tenant(&self, policy: &Policy, headers: &HeaderMap) -> Result<Tenant, JobError> {
+        if !policy.keys.is_empty() {
+            self.needs_key.store(true, Relaxed);
+        } else if !self.needs_key.load(Relaxed) {
+            return Ok(Tenant::default());
         }
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
             let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
             scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
         });
         let offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        let mut is_known = Choice::from(0);
-        for hash in offered.map(Sha256::digest) {
-            self.keys.iter().for_each(|key| is_known |= key.ct_eq(hash.as_slice()));
-        }
+        let owner = |key| policy.keys.tenant_of(key).or(self.keys.tenant_of(key)).cloned();
         let advice = "no valid API key: send `Authorization: Bearer KEY` or `x-api-key: KEY`";
-        bool::from(is_known).then_some(()).ok_or_else(|| http_error(401, "invalid_api_key", advice))
+        offered
+            .map(KeyHash::of)
+            .find_map(owner)
+            .ok_or_else(|| http_error(401, "invalid_api_key", advice))
     }
 
     /// The CORS headers of the response to a request with these headers.

@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use inferry_api::{anthropic, http_error, openai};
-use inferry_client::schemas::{JobError, TraceContext, Usage};
+use inferry_client::schemas::{JobError, Tenant, TraceContext, Usage};
 
 use crate::Gateway;
 use crate::events::Events;
@@ -123,6 +123,10 @@ impl Exchange {
             body: Held::default(),
         }
     }
+
+    pub fn tenant(&self) -> Tenant {
+        self.meter.tenant.clone().unwrap_or_default()
+    }
 }
 
 impl Drop for Exchange {
@@ -132,12 +136,14 @@ impl Drop for Exchange {
         self.meter.close(model, job, self.outcome.as_ref());
         let ms = self.meter.begun.elapsed().as_millis() as u64;
         let trace_id = self.meter.trace().map(TraceContext::trace_id);
+        let tenant = self.meter.tenant.as_ref().map(Tenant::as_str);
         // Not an error's message, which may quote the prompt.
         match &self.outcome {
             Some(Ok(Usage { prompt_tokens, completion_tokens, .. })) => {
                 tracing::debug!(
                     request,
                     route,
+                    tenant,
                     model,
                     job,
                     trace_id,
@@ -148,12 +154,14 @@ impl Drop for Exchange {
                 );
             }
             Some(Err(JobError { code: code @ 500.., kind, .. })) if self.route != Route::Ready => {
-                tracing::warn!(request, route, model, job, trace_id, code, kind, ms, "failed");
+                tracing::warn!(
+                    request, route, tenant, model, job, trace_id, code, kind, ms, "failed"
+                );
             }
             Some(Err(JobError { code, kind, .. })) => {
-                tracing::debug!(request, route, trace_id, code, kind, ms, "refused");
+                tracing::debug!(request, route, tenant, trace_id, code, kind, ms, "refused");
             }
-            None => tracing::debug!(request, route, model, job, trace_id, ms, "hung up"),
+            None => tracing::debug!(request, route, tenant, model, job, trace_id, ms, "hung up"),
         }
     }
 }

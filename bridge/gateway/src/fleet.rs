@@ -1,15 +1,17 @@
 //! The fleet, as an HTTP caller should meet it: refusals come promptly, and hiccups not at all.
 
-use std::sync::OnceLock;
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use inferry_api::http_error;
 use inferry_client::async_nats::connection::State;
 use inferry_client::schemas::{
-    Encoding, ErrorKind, Event, Job, JobError, ServedModel, Start, TraceContext,
+    Encoding, ErrorKind, Event, Job, JobError, ServedModel, Start, Tenant, TraceContext,
 };
 use inferry_client::{Client, Error, Frames, RetryPolicy};
+use inferry_tenants::Policy;
 use tokio::time::Instant;
 
 /// How long a full fleet is tried. After that, to wait is the caller's choice.
@@ -26,7 +28,15 @@ const MAX_MODEL_BYTES: usize = 512;
 #[derive(Default)]
 pub(crate) struct Fleet {
     client: OnceLock<Client>,
-    only_model: tokio::sync::Mutex<Option<(String, Instant)>>,
+    only_models: tokio::sync::Mutex<HashMap<Tenant, (String, Instant)>>,
+}
+
+/// The fleet as one tenant sees it.
+pub(crate) struct View<'a> {
+    fleet: &'a Fleet,
+    client: Option<Client>,
+    tenant: Tenant,
+    policy: Arc<Policy>,
 }
 
 impl Fleet {
@@ -41,6 +51,21 @@ impl Fleet {
         self.client.get().is_some_and(|client| client.nats().connection_state() == State::Connected)
     }
 
+    pub fn seen_by(&self, tenant: Tenant, policy: Arc<Policy>) -> View<'_> {
+        let client = self.client.get().map(|client| client.clone().with_tenant(tenant.clone()));
+        View { fleet: self, client, tenant, policy }
+    }
+
+    /// Gets out the cancels of the jobs that were just dropped.
+    pub async fn flush(&self) {
+        if let Some(client) = self.client.get() {
+            tokio::task::yield_now().await;
+            let _ = client.nats().flush().await;
+        }
+    }
+}
+
+impl View<'_> {
     /// Submits a job, and returns once a worker has admitted it.
     pub async fn start(
         &self,
@@ -67,7 +92,8 @@ impl Fleet {
         if model.is_empty() || model.len() > MAX_MODEL_BYTES {
             return Err(no_such_model(model));
         }
-        let client = self.client.get().ok_or_else(nats_away)?;
+        self.policy.check_model(&self.tenant, model)?;
+        let client = self.client.as_ref().ok_or_else(nats_away)?;
         question(client).await.map_err(|error| match error {
             Error::NoWorker { .. } => no_such_model(model),
             error => failure(error),
@@ -76,8 +102,10 @@ impl Fleet {
 
     /// One entry for each model, with the shortest context among its workers.
     pub async fn models(&self) -> Result<Vec<ServedModel>, JobError> {
-        let client = self.client.get().filter(|_| self.is_connected()).ok_or_else(nats_away)?;
+        let client =
+            self.client.as_ref().filter(|_| self.fleet.is_connected()).ok_or_else(nats_away)?;
         let mut served = client.models().await.map_err(failure)?;
+        served.retain(|it| self.policy.check_model(&self.tenant, &it.model).is_ok());
         served.sort_by(|a, b| (&a.model, a.context_length).cmp(&(&b.model, b.context_length)));
         served.dedup_by(|a, b| a.model == b.model);
         Ok(served)
@@ -88,25 +116,24 @@ impl Fleet {
         if let Some(model) = named {
             return Ok(model);
         }
-        let mut known = self.only_model.lock().await;
-        if let Some((model, _)) = known.as_ref().filter(|(_, at)| at.elapsed() < MODEL_LIST_LIFE) {
+        let mut known = self.fleet.only_models.lock().await;
+        known.retain(|_, (_, at)| at.elapsed() < MODEL_LIST_LIFE);
+        if let Some((model, _)) = known.get(&self.tenant) {
             return Ok(model.clone());
         }
+        // A tenant that no worker answers takes seconds, and the others must not wait for that.
+        drop(known);
         match self.models().await?.as_slice() {
             [] => Err(http_error(404, "model_not_found", "no worker serves any model")),
-            [only] => Ok(known.insert((only.model.clone(), Instant::now())).0.clone()),
+            [only] => {
+                let found = (only.model.clone(), Instant::now());
+                self.fleet.only_models.lock().await.insert(self.tenant.clone(), found);
+                Ok(only.model.clone())
+            }
             _ => {
                 let message = "model: is required, since the fleet serves several";
                 Err(JobError::new(ErrorKind::InvalidJob, message).with_param("model"))
             }
-        }
-    }
-
-    /// Gets out the cancels of the jobs that were just dropped.
-    pub async fn flush(&self) {
-        if let Some(client) = self.client.get() {
-            tokio::task::yield_now().await;
-            let _ = client.nats().flush().await;
         }
     }
 }

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::events::Source;
 use crate::exchange::{Exchange, stopping};
+use crate::fleet::View;
 use crate::route::{Route, model_in_path, model_in_query};
 use crate::{Gateway, aside, fleet};
 
@@ -33,18 +34,22 @@ pub(crate) async fn handle(
     if request.method() == Method::OPTIONS {
         return json(&json!({}));
     }
+    let (policy, uploads) = (gateway.config.policy.get(), &gateway.uploads);
+    if !matches!(exchange.route, Route::Health | Route::Ready) {
+        exchange.meter.note_tenant(gateway.access.tenant(&policy, request.headers())?);
+    }
     admit(gateway, &request, exchange.route)?;
-    let Gateway { fleet, uploads, .. } = gateway;
+    let fleet = &gateway.fleet.seen_by(exchange.tenant(), policy);
     match exchange.route {
         route @ (Route::Chat | Route::Completion) => {
             let kind = if route == Route::Chat { JobKind::Chat } else { JobKind::Completion };
             let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
             let read = move |body: &[u8]| openai::request(kind, body, created);
-            generate(gateway, uploads.read(request, exchange, read).await?, exchange).await
+            generate(fleet, uploads.read(request, exchange, read).await?, exchange).await
         }
         Route::Messages => {
             let request = uploads.read(request, exchange, anthropic::request).await?;
-            generate(gateway, request, exchange).await
+            generate(fleet, request, exchange).await
         }
         Route::CountTokens => {
             let (model, text) = uploads.read(request, exchange, anthropic::count_request).await?;
@@ -87,9 +92,6 @@ pub(crate) async fn handle(
 
 /// What is refused before any of the body is read.
 fn admit(gateway: &Gateway, request: &Request<Incoming>, route: Route) -> Result<(), JobError> {
-    if !matches!(route, Route::Health | Route::Ready) {
-        gateway.access.check_key(request.headers())?;
-    }
     let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
     if route != Route::Unknown && method != route.method() {
         let message = format!("{} takes {}", route.name(), route.method());
@@ -103,12 +105,12 @@ fn admit(gateway: &Gateway, request: &Request<Incoming>, route: Route) -> Result
 
 /// The way of every API's job. Nothing is sent until a worker has admitted it.
 async fn generate(
-    gateway: &Gateway,
+    fleet: &View<'_>,
     request: api::Request<impl Response>,
     exchange: &mut Exchange,
 ) -> Result<Reply, JobError> {
     let api::Request { model, job, stream, response } = request;
-    let (start, frames) = gateway.fleet.start(&model, &job, exchange.meter.trace()).await?;
+    let (start, frames) = fleet.start(&model, &job, exchange.meter.trace()).await?;
     (exchange.model, exchange.job_id) = (Some(model), Some(start.id.clone()));
     exchange.body.drop_parsed(job);
     if stream {

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use inferry_client::Client;
 use inferry_client::schemas::{ErrorKind, JobError};
+use inferry_tenants::CurrentPolicy;
 use tokio_util::sync::CancellationToken;
 
 use access::Access;
@@ -27,8 +28,9 @@ use upload::Uploads;
 
 #[derive(Clone)]
 pub struct Config {
-    /// With none, anyone who can connect may ask.
+    /// The keys of the tenant `default`. With none here or in the policy, anyone may ask.
     pub api_keys: Vec<String>,
+    pub policy: CurrentPolicy,
     /// The origins whose pages may read the answers, or `*`.
     pub cors_origins: Vec<String>,
     /// How long a client may take over a request's head, over its body, and to read on.
@@ -41,6 +43,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             api_keys: Vec::new(),
+            policy: CurrentPolicy::default(),
             cors_origins: Vec::new(),
             client_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(30),

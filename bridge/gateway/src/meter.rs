@@ -1,29 +1,30 @@
 //! The gateway's metrics, and each request's mark on them and on its trace.
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use hyper::{HeaderMap, Method, StatusCode};
-use inferry_client::schemas::{JobError, TraceContext, Usage};
+use inferry_client::schemas::{JobError, Tenant, TraceContext, Usage};
 use inferry_telemetry::{
-    HistogramVec, IntCounterVec, IntGauge, Metrics, Span, SpanKind, TOKEN_SECONDS, WAIT_SECONDS,
-    Watched,
+    HistogramVec, IntCounterVec, IntGauge, Labels, Metrics, Span, SpanKind, TOKEN_SECONDS,
+    WAIT_SECONDS, Watched,
 };
 
 use crate::Gateway;
 use crate::route::Route;
 
-/// A model is a label only once a worker has taken a job for it, and only so many are.
-const MAX_MODELS: usize = 256;
+/// Of models, and of tenants. A model is a label only once a worker has taken a job for it.
+const MAX_LABELS: usize = 256;
 /// As nginx has it.
 const HUNG_UP: u16 = 499;
 
 pub(crate) struct Counts {
     all: Metrics,
-    models: Mutex<HashSet<String>>,
+    models: Labels,
+    tenants: Labels,
     open: IntGauge,
     requests: IntCounterVec,
+    tenant_requests: IntCounterVec,
     prompt_tokens: IntCounterVec,
     completion_tokens: IntCounterVec,
     duration: HistogramVec,
@@ -36,12 +37,18 @@ impl Counts {
         let all = Metrics::default();
         let tokens = |name, help| all.counters(name, &["model"], help);
         Self {
-            models: Mutex::default(),
+            models: Labels::new(MAX_LABELS),
+            tenants: Labels::new(MAX_LABELS),
             open: all.gauge("gateway_requests_open", "Requests that have come and not ended."),
             requests: all.counters(
                 "gateway_requests_total",
                 &["route", "model", "outcome", "code"],
                 "Requests that ended.",
+            ),
+            tenant_requests: all.counters(
+                "gateway_tenant_requests_total",
+                &["tenant", "code"],
+                "Requests with a valid key that ended.",
             ),
             prompt_tokens: tokens("gateway_prompt_tokens_total", "Of finished requests."),
             completion_tokens: tokens("gateway_completion_tokens_total", "Of finished requests."),
@@ -66,14 +73,6 @@ impl Counts {
             all,
         }
     }
-
-    fn label<'a>(&self, model: Option<&'a str>) -> &'a str {
-        let Some(model) = model else { return "" };
-        let mut known = self.models.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_label =
-            known.contains(model) || (known.len() < MAX_MODELS && known.insert(model.to_owned()));
-        if is_label { model } else { "other" }
-    }
 }
 
 #[async_trait::async_trait]
@@ -94,6 +93,8 @@ pub(crate) struct Meter {
     route: Route,
     span: Span,
     pub begun: Instant,
+    /// `None` until its key is accepted.
+    pub tenant: Option<Tenant>,
     first_token: Option<Instant>,
 }
 
@@ -110,12 +111,17 @@ impl Meter {
             span.set("http.request.method", method.unwrap_or("_OTHER"));
             span.set("http.route", route.name());
         }
-        Self { counts, route, span, begun: Instant::now(), first_token: None }
+        Self { counts, route, span, begun: Instant::now(), tenant: None, first_token: None }
     }
 
     /// The parent of the request's job.
     pub fn trace(&self) -> Option<&TraceContext> {
         self.span.context()
+    }
+
+    pub fn note_tenant(&mut self, tenant: Tenant) {
+        self.span.set_text("inferry.tenant", tenant.as_str());
+        self.tenant = Some(tenant);
     }
 
     pub fn note_status(&mut self, status: StatusCode) {
@@ -134,7 +140,8 @@ impl Meter {
         outcome: Option<&Result<Usage, JobError>>,
     ) {
         let Some(counts) = self.counts.take() else { return };
-        let (route, label, now) = (self.route.name(), counts.label(model), Instant::now());
+        let label = model.map_or("", |model| counts.models.of(model));
+        let (route, now) = (self.route.name(), Instant::now());
         let (word, code) = match outcome {
             Some(Ok(_)) => ("done", 200),
             Some(Err(error)) => (error.kind.as_str(), error.code),
@@ -142,6 +149,10 @@ impl Meter {
         };
         counts.open.dec();
         counts.requests.with_label_values(&[route, label, word, &code.to_string()]).inc();
+        if let Some(tenant) = &self.tenant {
+            let labels = [counts.tenants.of(tenant.as_str()), &code.to_string()];
+            counts.tenant_requests.with_label_values(&labels).inc();
+        }
         counts.duration.with_label_values(&[route]).observe((now - self.begun).as_secs_f64());
         if let Some(first) = self.first_token {
             let seconds = (first - self.begun).as_secs_f64();

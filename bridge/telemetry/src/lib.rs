@@ -9,7 +9,7 @@ mod port;
 mod span;
 
 pub use export::{Exporter, SettingError};
-pub use metrics::{Metrics, TOKEN_SECONDS, WAIT_SECONDS};
+pub use metrics::{Labels, Metrics, TOKEN_SECONDS, WAIT_SECONDS};
 pub use opentelemetry::trace::SpanKind;
 pub use port::{Monitor, Watched};
 pub use prometheus::{

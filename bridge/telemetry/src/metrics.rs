@@ -1,6 +1,7 @@
 //! A set of Prometheus metrics. Histograms have fixed buckets, so nothing grows between scrapes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Mutex, PoisonError};
 
 use prometheus::core::Collector;
 use prometheus::{
@@ -17,6 +18,26 @@ pub const WAIT_SECONDS: &[f64] = &[
 pub const TOKEN_SECONDS: &[f64] = &[
     0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0,
 ];
+
+/// Bounds the values of a label that callers can invent.
+pub struct Labels {
+    most: usize,
+    known: Mutex<HashSet<String>>,
+}
+
+impl Labels {
+    pub fn new(most: usize) -> Self {
+        Self { most, known: Mutex::default() }
+    }
+
+    /// The first so many values stand for themselves, and the rest are `other`.
+    pub fn of<'a>(&self, value: &'a str) -> &'a str {
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_label =
+            known.contains(value) || (known.len() < self.most && known.insert(value.to_owned()));
+        if is_label { value } else { "other" }
+    }
+}
 
 /// Makes metrics, whose names get the prefix `inferry_`, and writes them out.
 #[derive(Default)]

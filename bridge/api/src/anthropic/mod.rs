@@ -50,6 +50,7 @@ fn read(body: &[u8]) -> Result<(String, Job, Vec<String>), JobError> {
 pub fn error(error: &JobError) -> Value {
     let kind = match error.code {
         401 => "authentication_error",
+        403 => "permission_error",
         404 => "not_found_error",
         413 => "request_too_large",
         429 => "rate_limit_error",

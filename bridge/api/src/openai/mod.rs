@@ -24,6 +24,7 @@ pub fn request(kind: JobKind, body: &[u8], created: u64) -> Result<Request<Respo
 pub fn error(error: &JobError) -> Value {
     let kind = match error.code {
         401 => "authentication_error",
+        403 => "permission_error",
         429 => "rate_limit_error",
         500.. => "server_error",
         _ => "invalid_request_error",
