@@ -7,6 +7,7 @@ use anyhow::ensure;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use inferry_batch::{Input, Options, Output, Progress, Submission, Unfinished, Unserved};
 use inferry_client::Client;
+use inferry_schemas::Tenant;
 use inferry_store::{BatchId, Store};
 use jiff::{Span, SpanRelativeTo, Unit};
 
@@ -77,6 +78,9 @@ pub struct Source {
     input: PathBuf,
     #[command(flatten)]
     bus: Bus,
+    /// Whose batch it is [default: default]
+    #[arg(long, env = "INFERRY_TENANT", value_name = "NAME")]
+    tenant: Option<Tenant>,
     /// Only check the file, which needs no NATS server
     #[arg(long, env = "INFERRY_CHECK", value_parser = BoolishValueParser::new())]
     check: bool,
@@ -217,7 +221,9 @@ impl Source {
         work: impl AsyncFnOnce(Submission<'_>) -> anyhow::Result<ExitCode>,
     ) -> anyhow::Result<ExitCode> {
         let (client, store) = connect(&self.bus).await?;
+        let client = client.with_tenant(self.tenant.clone().unwrap_or_default());
         let options = Options {
+            tenant: self.tenant.clone(),
             replicas: self.replicas,
             retention_seconds: self.retention.map(|retention| retention.0),
             retry_failed: self.retry_failed,

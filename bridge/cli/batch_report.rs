@@ -77,6 +77,7 @@ fn as_json(info: &Info, ledger: &Ledger) -> String {
     let batch = json!({
         "id": info.batch.id().to_string(),
         "state": state(info, ledger),
+        "tenant": info.manifest.tenant(),
         "input": info.manifest.input,
         "rows": rows(info, ledger),
         "queued": queued,
@@ -114,6 +115,7 @@ pub async fn status(info: &Info, json: bool) -> anyhow::Result<()> {
     let lines = [
         format!("batch       {}", info.batch.id()),
         format!("state       {state}"),
+        format!("tenant      {}", terminal::one_line(info.manifest.tenant().as_str())),
         format!("input       {}", input_name(info)),
         format!("progress    {}", tally(counts, rows(info, &ledger), info.manifest.cancelled)),
         format!("usage       {}", tokens(counts)),

@@ -1,6 +1,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::builder::BoolishValueParser;
 use clap::value_parser;
 use inferry_telemetry::Exporter;
 use inferry_worker::{Config, Worker};
@@ -9,6 +10,7 @@ use crate::bus::Bus;
 use crate::engines::{EngineFlags, tokenizer_files};
 use crate::model::{ModelFlags, no_engine};
 use crate::parsers;
+use crate::policy::PolicyFlag;
 use crate::signals::Signals;
 use crate::telemetry::MetricsFlag;
 
@@ -24,6 +26,11 @@ pub struct Args {
     pub model: ModelFlags,
     #[command(flatten)]
     pub metrics: MetricsFlag,
+    #[command(flatten)]
+    pub policy: PolicyFlag,
+    /// Publish a record of each job's tokens, on PREFIX.usage.v1.TENANT.MODEL
+    #[arg(long, env = "INFERRY_PUBLISH_USAGE", value_parser = BoolishValueParser::new())]
+    pub publish_usage: bool,
     /// The most engine calls at once
     #[arg(long, env = "INFERRY_MAX_CONCURRENCY", value_name = "N", default_value_t = 256)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -68,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn start(args: Args) -> anyhow::Result<Worker> {
     // What the flags name is read first, so that a slip shows before any waiting.
-    let engines = args.engines.engines()?;
+    let (policy, engines) = (args.policy.watch()?, args.engines.engines()?);
     let (template, named_files) = (args.model.template()?, args.model.named_files().await?);
     let wait = async { anyhow::Ok((args.bus.wait().await?, engines.connect().await?)) };
     // An engine may take many minutes to come up, and files that are of no use should not.
@@ -107,6 +114,8 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         replay_bytes: usize::from(args.replay_mib) << 20,
         affinity_wait: Duration::from_millis(args.affinity_wait_ms.into()),
         batch_share: args.batch_share,
+        policy,
+        publish_usage: args.publish_usage,
     };
     Ok(Worker::subscribe(client.nats().clone(), engine, model, config).await?)
 }

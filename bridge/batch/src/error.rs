@@ -36,6 +36,11 @@ pub enum Error {
     )]
     Changed(BatchId),
     #[error(
+        "batch {0} is the tenant {1:?}'s. Leave --tenant out to go on, or add --restart to discard \
+         that batch"
+    )]
+    OtherTenant(BatchId, String),
+    #[error(
         "{0}. Start one with `inferry worker`, or add `--if-unserved wait` to queue those rows \
          anyway, or `--if-unserved fail` to fail them"
     )]

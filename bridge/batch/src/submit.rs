@@ -5,6 +5,7 @@ use std::fs::File;
 
 use bytes::Bytes;
 use inferry_client::Client;
+use inferry_schemas::Tenant;
 use inferry_store::line::{Request, Response};
 use inferry_store::{Batch, BatchId, Info, Ledger, Manifest, Row, State, Store};
 
@@ -25,6 +26,7 @@ pub enum Unserved {
 
 /// A setting that is `None` keeps the value that the batch has.
 pub struct Options {
+    pub tenant: Option<Tenant>,
     pub replicas: Option<u8>,
     pub retention_seconds: Option<Option<u64>>,
     pub retry_failed: bool,
@@ -57,12 +59,19 @@ pub(crate) struct Plan {
 impl Submission<'_> {
     /// Queues the batch and leaves it to the workers.
     pub async fn submit(&self, name: &str) -> Result<BatchId, Error> {
+        // The same file from another tenant is another batch.
+        let name = self.tenant().map_or(name.to_owned(), |tenant| format!("{name}\0{tenant}"));
         let id = BatchId::of(&self.input.digest, name.as_bytes());
         let found = self.store.find(&id).await?;
         let mut plan = self.plan(found.is_none()).await?;
         self.open(&id, found).await?;
         self.progress.patiently(async || self.queue(&id, &mut plan).await).await?;
         Ok(id)
+    }
+
+    /// As a manifest has it.
+    fn tenant(&self) -> Option<String> {
+        self.options.tenant.as_ref().filter(|it| !it.is_default()).map(Tenant::to_string)
     }
 
     pub(crate) async fn plan(&self, is_new: bool) -> Result<Plan, Error> {
@@ -108,6 +117,7 @@ impl Submission<'_> {
                 input: Some(name.chars().take(NAME_CHARS).collect()),
                 digest: Some(input.digest.clone()),
                 rows: Some(input.rows),
+                tenant: self.tenant(),
                 retention_seconds: options.retention_seconds.flatten(),
                 ..Manifest::default()
             };
@@ -117,6 +127,9 @@ impl Submission<'_> {
         };
         if info.manifest.digest.as_ref() != Some(&input.digest) {
             return Err(Error::Changed(id.clone()));
+        }
+        if options.tenant.as_ref().is_some_and(|tenant| *tenant != info.manifest.tenant()) {
+            return Err(Error::OtherTenant(id.clone(), info.manifest.tenant().to_string()));
         }
         let mut manifest = info.manifest.clone();
         manifest.retention_seconds =

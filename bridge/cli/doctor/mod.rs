@@ -6,6 +6,7 @@ mod job;
 mod model;
 mod nats;
 mod permissions;
+mod policy;
 mod telemetry;
 
 use std::fmt::Display;
@@ -28,7 +29,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Some(mut bus) => {
             let subjects = &args.bus.subjects;
             let is_allowed =
-                permissions::check(&mut bus, subjects, name.as_deref(), &mut report).await;
+                permissions::check(&mut bus, &args, name.as_deref(), &mut report).await;
             nats::check_jetstream(&mut bus, subjects, &report).await;
             client = is_allowed.then_some(bus.client);
         }
@@ -39,6 +40,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let engine = engines.serve(args.model.expectation(model));
         engine.inspect_err(|error| report.fail("engine", error)).ok()
     });
+    if let Some(policy) = report.need("policy", args.policy.read()) {
+        let fleet = client.as_ref().map(|client| (client, &args.bus.subjects));
+        policy::compare(&policy, fleet, name.as_deref(), &report).await;
+        let gap = engine.as_ref().and_then(|it| inferry_worker::cache_salt_gap(&policy, &**it));
+        gap.into_iter().for_each(|gap| report.warn("policy", gap));
+    }
     match (client, engine, model) {
         (Some(client), Some(engine), Some(model)) => {
             job::check(&client, &args, engine, model, &mut report).await;

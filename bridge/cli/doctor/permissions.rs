@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use async_nats::HeaderMap;
+use async_nats::header::NATS_EXPECTED_STREAM;
 use futures_util::StreamExt;
 use inferry_schemas::{JobKind, Subjects};
 use inferry_worker::QUEUE_GROUP;
@@ -10,6 +12,7 @@ use tokio::time::timeout;
 
 use super::Report;
 use super::nats::Connection;
+use crate::worker::Args;
 
 /// A name that no model and no worker has.
 const NOBODY: &str = "inferry-doctor";
@@ -31,18 +34,23 @@ struct Need(Act, String, String);
 /// Returns whether a worker has all that it must.
 pub async fn check(
     bus: &mut Connection,
-    subjects: &Subjects,
+    args: &Args,
     model: Option<&str>,
     report: &mut Report,
 ) -> bool {
-    let nats = bus.client.nats().clone();
+    let (nats, subjects) = (bus.client.nats().clone(), &args.bus.subjects);
     let model = model.unwrap_or(NOBODY);
     let mut needs = needs(subjects, model, &nats.new_inbox());
+    let usage = |rest| format!("{}.usage.v1.{rest}", subjects.prefix());
+    needs.extend(args.publish_usage.then(|| Need(Act::Publish, usage(NOBODY), usage(">"))));
+    // So that no stream keeps a trial.
+    let mut headers = HeaderMap::new();
+    headers.insert(NATS_EXPECTED_STREAM, NOBODY);
     for Need(act, subject, _) in &needs {
         match act {
             // Outside the workers' queue group, so that it takes no job from them.
             Act::Subscribe => drop(nats.subscribe(subject.clone()).await),
-            _ => drop(nats.publish(subject.clone(), "".into()).await),
+            _ => drop(nats.publish_with_headers(subject.clone(), headers.clone(), "".into()).await),
         }
     }
     // A user may have job subjects only within the group. No job comes for this model.

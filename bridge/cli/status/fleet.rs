@@ -9,7 +9,7 @@ use async_nats::connection::State;
 use futures_util::StreamExt;
 use inferry_client::Client;
 use inferry_schemas::{JobKind, ServedModel, Subjects};
-use inferry_worker::Load;
+use inferry_worker::{Load, TenantLoad};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
@@ -34,6 +34,9 @@ pub struct Model {
     pub context_length: Option<u32>,
     /// With several, an answer can't go on at every worker.
     pub fingerprints: BTreeSet<String>,
+    /// With several, its workers disagree on shares and limits.
+    pub policies: BTreeSet<String>,
+    pub tenants: BTreeMap<String, TenantLoad>,
 }
 
 #[derive(Default, Serialize)]
@@ -127,7 +130,16 @@ impl Stats {
 
 impl Model {
     fn of(workers: &[Worker]) -> Self {
+        let loads = || workers.iter().filter_map(|worker| Some(&worker.detail.as_ref()?.load));
+        let mut tenants = BTreeMap::<_, TenantLoad>::new();
+        for (name, load) in loads().flat_map(|load| &load.tenants) {
+            tenants.entry(name.clone()).or_default().add(load);
+        }
         Self {
+            policies: loads()
+                .map(|load| load.policy.as_deref().unwrap_or("none").to_owned())
+                .collect(),
+            tenants,
             model: workers[0].model.clone(),
             workers: workers.len(),
             context_length: workers.iter().filter_map(|worker| worker.context_length).min(),

@@ -12,7 +12,7 @@ use tokio::time::MissedTickBehavior;
 
 use crate::bus::Bus;
 use crate::terminal;
-use fleet::Fleet;
+pub use fleet::Fleet;
 
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[2J";

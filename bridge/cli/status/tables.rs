@@ -1,5 +1,6 @@
-//! The fleet as tables of models, workers, engines and errors.
+//! The fleet as tables of models, tenants, workers, engines and errors.
 
+use inferry_schemas::Tenant;
 use unicode_width::UnicodeWidthStr;
 
 use super::fleet::{Detail, Fleet, Model, Worker};
@@ -30,16 +31,32 @@ pub fn of(fleet: &Fleet) -> String {
         let errors = detail.load.errors.iter();
         errors.map(|(kind, count)| [kind.clone(), short(worker), count.to_string()])
     });
+    let tenants = fleet.models.iter().flat_map(|model| {
+        // A fleet that nobody shares needs no table.
+        let is_shared = model.tenants.keys().any(|name| name != Tenant::default().as_str());
+        model.tenants.iter().filter(move |_| is_shared).map(|(name, it)| {
+            let counts = [it.slots_busy, it.jobs_waiting, it.prompt_tokens, it.completion_tokens];
+            let [slots, waiting, prompt, sampled] = counts.map(|count| count.to_string());
+            [name.clone(), model.model.clone(), slots, waiting, prompt, sampled]
+        })
+    });
     let mut tables = vec![
         table("MODEL WORKERS READY SLOTS WAITING TOKENS/S CONTEXT FINGERPRINT", models),
+        table("TENANT MODEL SLOTS WAITING PROMPT SAMPLED", tenants),
         table(
-            "WORKER HOST MODEL STATE VERSION UP SLOTS WAITING TOKENS/S JOBS ERRORS",
+            "WORKER HOST MODEL STATE VERSION UP SLOTS WAITING TOKENS/S JOBS ERRORS POLICY",
             fleet.workers.iter().map(worker_row),
         ),
         table("ENGINE WORKER STATE PROTOCOL ROLE CALLS", engines),
         table("ERROR WORKER JOBS", errors),
     ];
     tables.extend(detailed().next().is_none().then(|| NO_DETAIL.to_owned()));
+    tables.extend(fleet.models.iter().filter(|model| model.policies.len() > 1).map(|model| {
+        let name = one_line(&model.model);
+        format!(
+            "The workers of {name} hold different policies. Give them one, and send them SIGHUP.\n"
+        )
+    }));
     tables.retain(|table| !table.is_empty());
     tables.join("\n")
 }
@@ -54,7 +71,7 @@ fn model_row(model: &Model, workers: &[Worker]) -> [String; 8] {
     [name, workers, ready, slots, waiting, pace, context, fingerprints]
 }
 
-fn worker_row(worker: &Worker) -> [String; 11] {
+fn worker_row(worker: &Worker) -> [String; 12] {
     let cell = |read: fn(&Detail) -> String| worker.detail.as_ref().map(read).unwrap_or_default();
     let [slots, waiting, pace] = load_cells(worker.detail.as_ref().as_slice());
     [
@@ -69,6 +86,7 @@ fn worker_row(worker: &Worker) -> [String; 11] {
         pace,
         cell(|detail| detail.jobs_ended.to_string()),
         cell(|it| it.load.errors.values().copied().fold(0, u64::saturating_add).to_string()),
+        cell(|detail| detail.load.policy.clone().filter(|it| it != "none").unwrap_or_default()),
     ]
 }
 

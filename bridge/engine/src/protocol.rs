@@ -33,6 +33,10 @@ impl Protocol {
         matches!(self, Self::SglangSmg | Self::SglangNative)
     }
 
+    pub fn carries_cache_salt(self) -> bool {
+        matches!(self, Self::VllmNative | Self::SglangNative)
+    }
+
     /// What the protocol can do. One server's own settings may rule out more.
     pub fn capabilities(self) -> Capabilities {
         let named = |engine| Capabilities::full(&format!("{engine} ({})", self.name()));

@@ -75,6 +75,7 @@ fn generation(folder: &str, recording: &Recording) -> Generation {
         prompt_logprobs: read(&seen["prompt_logprobs"]),
         hidden_states: read(&seen["hidden_states"]),
         cache_key: None,
+        cache_salt: None,
     };
     Generation {
         prompt: read::<Vec<u32>>(&seen["prompt"]).into(),

@@ -57,6 +57,8 @@ pub struct Sampling {
     pub hidden_states: bool,
     /// Calls with the same key go to the same engine, as far as its load allows.
     pub cache_key: Option<String>,
+    /// Only calls with the same salt share an engine's cache, where its protocol can say so.
+    pub cache_salt: Option<String>,
 }
 
 impl Sampling {

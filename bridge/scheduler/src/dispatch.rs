@@ -1,11 +1,14 @@
-//! Who gets the next slot: the first job in this worker's queue, or a better one at a peer.
+//! Who gets the next slot: the flow that is furthest below its share, and of that the first job in
+//! this worker's queue, or a better one at a peer.
 
-use std::time::Duration;
+use std::cell::LazyCell;
+use std::cmp::Ordering::Equal;
+use std::time::{Duration, Instant};
 
 use crate::gossip::FAN_OUT;
 use crate::message::{PeerId, Standing};
-use crate::queue::Rank;
-use crate::{Action, JobId, Refusal, Scheduler, Timer};
+use crate::queue::{Entry, Rank};
+use crate::{Action, Flow, GivesWay, JobId, Refusal, Scheduler, Timer};
 
 /// A peer's job must be this much older to go first, since ages are not exact and a move has a cost.
 const AGE_MARGIN: Duration = Duration::from_millis(25);
@@ -15,6 +18,8 @@ const MAX_DECLINES: usize = 2;
 const MAX_DECLINE_TIME: Duration = Duration::from_millis(200);
 /// How long a live job tries for a peer's free slot before it has a call here give way.
 const PAUSE_AFTER: Duration = Duration::from_millis(20);
+/// How long a placeholder has its slot, so that a batch whose stream is stuck keeps none from others.
+const FETCH_TIME: Duration = Duration::from_secs(2);
 
 impl Scheduler {
     pub(crate) fn dispatch(&mut self) {
@@ -24,55 +29,96 @@ impl Scheduler {
                 break;
             }
         }
-        self.declines.take_if(|_| self.slots.reserved == 0);
+        self.declines.take_if(|_| !self.slots.has_reserved());
     }
 
     pub(crate) fn note_decline(&mut self) {
         self.declines.get_or_insert((0, self.now)).0 += 1;
     }
 
+    /// In a small fleet every worker hears all that the others do.
+    pub(crate) fn is_small_fleet(&self) -> bool {
+        self.peers.len() <= FAN_OUT
+    }
+
+    /// The jobs of peers that could have a slot here: the first of each flow at each peer.
+    pub(crate) fn wants(&self) -> impl Iterator<Item = (Flow, Rank, PeerId)> {
+        let peers = self.peers.iter().take_while(|_| !self.is_draining);
+        peers.flat_map(|(id, peer)| peer.wants(self.now).map(move |(flow, rank)| (flow, rank, id)))
+    }
+
+    /// A row has come for the slot of its placeholder, or a job for the slot that it was promised.
+    pub(crate) fn start(&mut self, job: JobId, entry: Entry) {
+        match entry.is_placeholder {
+            true => self.set_timer(FETCH_TIME, Timer::Placeholder(job)),
+            false => self.slots.set_gives_way(job, GivesWay::Pausing),
+        }
+        self.actions.push_back(Action::Start(job));
+        if let Some(prefix) = entry.ticket.prefix {
+            self.announce(prefix);
+        }
+    }
+
+    pub(crate) fn give_way(&mut self, call: JobId) {
+        if self.slots.is_placeholder(call) {
+            self.on_end(call);
+        } else if self.slots.pause(call) {
+            self.actions.push_back(Action::Pause(call));
+        }
+    }
+
     /// Returns whether there may be more to give.
     fn give_slot(&mut self) -> bool {
-        let own = self.queue.first(self.slots.room_for_rows() > 0);
-        let [best, second] = self.best_wants();
         // In a large fleet most ages are out of date, and to try them all would cost too much.
-        let is_small = self.peers.len() <= FAN_OUT;
+        let is_small = self.is_small_fleet();
         let declines = self.declines.filter(|_| !is_small);
         let ignores_age = declines.is_some_and(|(count, _)| count >= MAX_DECLINES);
         let ignores_class = declines.is_some_and(|(_, first)| self.now - first >= MAX_DECLINE_TIME);
         let ageless = |rank: Rank| Rank { since: rank.since.max(self.now), ..rank };
-        let goes_first = |&(theirs, _): &(Rank, PeerId)| {
+        let discounted = |theirs: Rank| {
             let theirs = if ignores_age { ageless(theirs) } else { theirs };
-            let theirs = Rank { since: theirs.since + AGE_MARGIN, ..theirs };
-            own.is_none_or(|(own, _)| !ignores_class && theirs < own)
+            Rank { since: theirs.since + AGE_MARGIN, ..theirs }
         };
+
+        let with_rows = self.slots.may_add_row();
+        let heeds_peers = !ignores_class || self.queue.firsts(with_rows).next().is_none();
+        let wants = || self.wants().take_while(|_| heeds_peers);
+        let theirs = wants().map(|(flow, rank, _)| (flow, discounted(rank)));
+        let Some(flow) = self.neediest(self.queue.firsts(with_rows).chain(theirs)) else {
+            return false;
+        };
+        if self.slots.room(flow.is_spare) == 0 {
+            return false;
+        }
+
+        let own = self.queue.first(flow, with_rows);
+        let theirs = wants().filter(|want| want.0 == flow).map(|(_, rank, peer)| (rank, peer));
+        let [best, second] = least_two(theirs);
+        let goes_first =
+            |&(theirs, _): &(Rank, PeerId)| own.is_none_or(|(own, _)| discounted(theirs) < own);
         match (best.filter(goes_first), own) {
-            (Some((rank, peer)), _) if self.slots.room(rank.class.is_spare) > 0 => {
+            (Some((_, peer)), _) => {
                 let second = second.map(|(rank, _)| if is_small { rank } else { ageless(rank) });
                 let bar = own.map(|(rank, _)| rank).into_iter().chain(second).min();
-                self.grant_to_first(peer, bar.map(|bar| Standing::of(bar, self.now)));
+                self.grant_to_first(peer, flow, bar.map(|bar| Standing::of(bar, self.now)));
                 true
             }
-            (None, Some((rank, job))) if self.slots.room(rank.class.is_spare) > 0 => {
-                self.promise(job)
-            }
-            _ => false,
+            (None, own) => own.is_some_and(|(_, job)| self.promise(job)),
         }
     }
 
-    /// The two peers whose waiting jobs come first.
-    fn best_wants(&self) -> [Option<(Rank, PeerId)>; 2] {
-        let mut best = [None; 2];
-        for (id, peer) in self.peers.iter().filter(|_| !self.is_draining) {
-            let want = peer.want(self.config.fingerprint, self.now).map(|rank| (rank, id));
-            let beats = |other: Option<_>| want.is_some() && (other.is_none() || want < other);
-            if beats(best[0]) {
-                best = [want, best[0]];
-            } else if beats(best[1]) {
-                best[1] = want;
-            }
-        }
-        best
+    /// Among equals age decides, and never a class: that would take from another tenant. A job that
+    /// still waits for the worker with its prefix is left to that worker, if there is other work.
+    fn neediest(&self, firsts: impl Iterator<Item = (Flow, Rank)>) -> Option<Flow> {
+        let usage = LazyCell::new(|| self.usage());
+        let tier = |flow: Flow, since: Instant| (flow.is_spare, since > self.now + AGE_MARGIN);
+        let firsts = firsts.map(|(flow, rank)| (flow, rank.since));
+        let neediest = firsts.min_by(|&(a, a_since), &(b, b_since)| {
+            (tier(a, a_since).cmp(&tier(b, b_since)))
+                .then_with(|| if a == b { Equal } else { usage.of(a).total_cmp(&usage.of(b)) })
+                .then(a_since.cmp(&b_since))
+        });
+        neediest.map(|(flow, _)| flow)
     }
 
     /// Returns whether the job has left the queue.
@@ -83,7 +129,10 @@ impl Scheduler {
             self.set_timer(wait, Timer::Dispatch);
             return false;
         } else if let Some(entry) = self.queue.remove(job) {
-            self.slots.promised.push_back((job, entry));
+            match self.quota_wait(&entry.ticket) {
+                Some(retry_after) => self.refuse(job, Refusal::OverQuota { retry_after }),
+                None => self.slots.promise(job, entry),
+            }
         }
         true
     }
@@ -103,28 +152,32 @@ impl Scheduler {
 
     /// Starts the jobs whose turn has come, and has calls give way to those that find no free slot.
     fn keep_promises(&mut self) {
-        while self.slots.has_free()
-            && self.engine_lost_at.is_none()
-            && let Some((job, entry)) = self.slots.promised.pop_front()
-        {
-            self.declines = None;
-            self.slots.take(job, &entry.ticket);
-            self.actions.push_back(Action::Start(job));
-            if let Some(prefix) = entry.ticket.prefix {
-                self.announce(prefix);
+        while self.engine_lost_at.is_none() && self.slots.has_promised() {
+            if self.slots.has_free()
+                && let Some((job, entry)) = self.slots.start_next(self.now)
+            {
+                self.declines = None;
+                self.start(job, entry);
+            } else if self.slots.needs_pause()
+                && let Some(call) = self.slots.next_to_give_way(&self.usage())
+            {
+                self.give_way(call);
+            } else {
+                break;
             }
-        }
-        while self.slots.needs_pause()
-            && self.engine_lost_at.is_none()
-            && let Some(call) = self.slots.pause()
-        {
-            self.actions.push_back(Action::Pause(call));
         }
         // The engine has gone, or a call that was counted on has turned out not to give way.
         while (self.slots.needs_pause() || self.engine_lost_at.is_some())
-            && let Some((job, entry)) = self.slots.promised.pop_back()
+            && let Some((job, entry)) = self.slots.break_last_promise()
         {
             self.enqueue(job, entry, false);
         }
     }
+}
+
+fn least_two<T: Ord + Copy>(items: impl Iterator<Item = T>) -> [Option<T>; 2] {
+    items.fold([None; 2], |[first, second], item| match first {
+        Some(least) if least <= item => [first, Some(second.map_or(item, |it: T| it.min(item)))],
+        _ => [Some(item), first],
+    })
 }

@@ -6,14 +6,14 @@ use inferry_affinity::PrefixHashes;
 use serde::{Deserialize, Serialize};
 
 use crate::message::{Message, PeerId};
+use crate::{Flow, Policy, TenantId};
 
 /// One request for one slot: a job, a further choice of one, or a call that gave way. The worker
 /// numbers them, and never uses a number twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct JobId(pub u64);
 
-/// The order of service is that of these fields, and then the oldest first. A choice among tenants
-/// belongs between the first field and the second.
+/// Within a tenant, the order of service is that of these fields, and then the oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Class {
     /// It runs on spare capacity: a batch row or a flex job.
@@ -26,6 +26,7 @@ pub struct Class {
 /// All that the scheduler knows of a job.
 #[derive(Clone, Debug)]
 pub struct Ticket {
+    pub tenant: TenantId,
     pub class: Class,
     /// At the first worker that had it.
     pub arrived: Instant,
@@ -36,6 +37,12 @@ pub struct Ticket {
     /// `None` for work that is bound to this worker, which `--max-queue` does not count either.
     pub movable: Option<Movable>,
     pub prefix: Option<PrefixHashes>,
+}
+
+impl Ticket {
+    pub(crate) fn flow(&self) -> Flow {
+        Flow { is_spare: self.class.is_spare, tenant: self.tenant }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +57,8 @@ pub struct Movable {
 /// What it costs a spare-capacity call to give its slot up. The cheapest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum GivesWay {
+    /// Its row has not arrived yet.
+    Freely,
     /// It goes on later from its tokens.
     Pausing,
     Restarting,
@@ -59,6 +68,9 @@ pub enum GivesWay {
 #[derive(Clone, Debug)]
 pub enum Event {
     Arrived(JobId, Ticket),
+    /// The tenant has batch rows to fetch. After [`Action::Start`] one may arrive under this number,
+    /// and starts at once, unless a live job has taken the slot meanwhile.
+    RowWaits(JobId, TenantId),
     /// A peer has sent a job with this message. After [`Action::Accept`], it arrives like any other.
     Offered(JobId, Message),
     /// A spare-capacity call is about to reach its engine. Without this, it is taken to pause.
@@ -70,6 +82,9 @@ pub enum Event {
         time: Duration,
         tokens: Option<u64>,
     },
+    /// A call here has read or sampled so many more tokens.
+    Spent(TenantId, u64),
+    Policy(Policy),
     Received(Message),
     /// The server says that nobody listens at this peer's subject.
     Unreachable(PeerId),
@@ -103,6 +118,10 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     QueueFull {
+        retry_after: Duration,
+    },
+    /// Its tenant has used up its `tokens_per_minute`.
+    OverQuota {
         retry_after: Duration,
     },
     /// It would not finish by its deadline.

@@ -4,12 +4,15 @@
 //! stands, but the less often the more there are, so that each hears a fixed number a second.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use crate::message::{Body, Message, PeerId, Standing, State, Status, VERSION, Waiting, small};
+use crate::message::{
+    Body, FlowStatus, Message, PeerId, Standing, State, Status, VERSION, Waiting, small,
+};
 use crate::peers::{Heard, Peer, mix};
-use crate::queue::Rank;
-use crate::{Action, Class, Recipient, Scheduler};
+use crate::queue::Entry;
+use crate::{Action, Class, Flow, JobId, Recipient, Scheduler};
 
 /// The peers that are asked at once.
 pub(crate) const FAN_OUT: usize = 4;
@@ -24,6 +27,11 @@ const IDLE_PAUSE: (Duration, Duration) = (Duration::from_millis(250), Duration::
 const MISSED_BROADCASTS: u32 = 5;
 /// Waiting jobs are news once the peers that were asked have not helped for this long.
 const NEWS_AFTER: Duration = Duration::from_millis(100);
+/// While tenants compete in a small fleet, each worker tells of a change in its calls this soon.
+const CALLS_PAUSE: Duration = Duration::from_millis(2);
+/// The flows in any message, and in one that is about them.
+const FEW_FLOWS: usize = 4;
+pub(crate) const MAX_FLOWS: usize = 64;
 
 pub(crate) struct Gossip {
     seq: u64,
@@ -31,21 +39,21 @@ pub(crate) struct Gossip {
     last_broadcast: Option<Broadcast>,
     /// Set while jobs wait that could move.
     asking: Option<Asking>,
+    /// The jobs that this event has put first in their flow, and whether that was by class.
+    overtakers: Vec<(JobId, bool)>,
 }
 
-#[derive(Clone, Copy)]
 struct Broadcast {
     at: Instant,
     state: State,
-    /// Of the first job that waited.
-    class: Option<Class>,
+    /// Of each flow's first job that waited.
+    classes: Vec<(Flow, Class)>,
+    calls: BTreeMap<Flow, u32>,
 }
 
 #[derive(Clone, Copy)]
 struct Asking {
-    /// The first job for a worker of this fingerprint, and for any other.
-    firsts: [Option<Rank>; 2],
-    /// Since when jobs of that class have waited.
+    /// When a flow last began to wait, or got a job of a better class.
     since: Instant,
     next: Instant,
     /// When peers that are thought to be full are asked next.
@@ -62,7 +70,7 @@ struct Prospect {
 
 impl Gossip {
     pub fn new(started: Instant) -> Self {
-        Self { seq: 0, started, last_broadcast: None, asking: None }
+        Self { seq: 0, started, last_broadcast: None, asking: None, overtakers: Vec::new() }
     }
 }
 
@@ -72,8 +80,11 @@ impl Scheduler {
         if message.from == self.config.id || message.version != VERSION {
             return false;
         }
-        match self.peers.hear(message, self.now) {
-            Heard::Stranger => self.send(message.from, Body::Status),
+        match self.peers.hear(message, self.config.fingerprint, self.now) {
+            Heard::Stranger => {
+                self.send(message.from, Body::Status);
+                self.tell_windows(message.from);
+            }
             Heard::Known => {}
             Heard::NoRoom => return false,
         }
@@ -82,43 +93,48 @@ impl Scheduler {
 
     pub(crate) fn on_status(&mut self, from: PeerId) {
         let Some(peer) = self.peers.get(from) else { return };
-        let (status, has_room) = (peer.status, self.prospect(peer).is_some_and(|it| it.has_room));
+        let has_room = self.prospect(peer).is_some_and(|it| it.has_room);
+        let needs_hope = peer.is_asking && !peer.is_serving();
         if let Some(asking) = self.gossip.asking.as_mut().filter(|_| has_room) {
             asking.next = self.now;
         }
         // Its jobs may wait only while it hears from a worker that could run them.
-        if status.state != State::Serving && status.waiting.is_some() && self.is_serving() {
+        if needs_hope && self.is_serving() {
             self.send(from, Body::Status);
+        }
+    }
+
+    /// A peer that expects too much finds out by its grant. One that expects too little can't, so
+    /// it is told of a job that is about to go first in its flow.
+    pub(crate) fn note_entry(&mut self, job: JobId, entry: &Entry) {
+        let Some(movable) = entry.ticket.movable.filter(|_| !entry.is_gated) else { return };
+        let new = entry.rank_elsewhere();
+        let old = self.queue.first_for_peer(entry.ticket.flow(), movable.is_pinned).map(|it| it.0);
+        if old.is_none_or(|old| new < old) {
+            self.gossip.overtakers.push((job, old.is_none_or(|old| new.class < old.class)));
         }
     }
 
     pub(crate) fn gossip(&mut self) {
         let now = self.now;
-        let firsts =
-            [true, false].map(|with_pinned| Some(self.queue.first_for_peer(with_pinned)?.0));
-        self.gossip.asking = firsts[0].map(|_| {
-            let anew = Asking { firsts, since: now, next: now, next_blind: now };
-            let Some(asking) = self.gossip.asking else { return anew };
-            // A peer that expects too much finds out by its grant. One that expects too little can't.
-            let is_better = |beats: fn(Rank, Rank) -> bool| {
-                let mut pairs = firsts.into_iter().zip(asking.firsts);
-                pairs.any(|(new, old)| new.is_some_and(|new| old.is_none_or(|old| beats(new, old))))
-            };
-            if is_better(|new, old| new.class < old.class) {
-                anew
-            } else if is_better(|new, old| new < old) {
-                Asking { since: asking.since, ..anew }
-            } else {
-                Asking { firsts, ..asking }
-            }
-        });
+        let overtakers = self.gossip.overtakers.drain(..);
+        let news = overtakers.filter_map(|(job, by_class)| self.queue.get(job).map(|_| by_class));
+        let anew = Asking { since: now, next: now, next_blind: now };
+        self.gossip.asking = match (news.max(), self.gossip.asking) {
+            _ if self.queue.count_for_peer(true) == [0, 0] => None,
+            (None, Some(asking)) => Some(asking),
+            (Some(false), Some(asking)) => Some(Asking { since: asking.since, ..anew }),
+            _ => Some(anew),
+        };
         if let Some(asking) = self.gossip.asking.filter(|asking| asking.next <= now) {
             self.gossip.asking = Some(self.ask(asking));
         }
         if self.next_broadcast() <= now {
             self.peers.forget_silent(now, self.pause(IDLE_PAUSE) * MISSED_BROADCASTS);
-            self.gossip.last_broadcast =
-                Some(Broadcast { at: now, state: self.state(), class: self.first_class() });
+            let flows = self.flows().into_iter();
+            let classes = flows.filter_map(|it| Some((it.flow, it.waiting?.first.class))).collect();
+            let (state, calls) = (self.state(), self.slots.calls().clone());
+            self.gossip.last_broadcast = Some(Broadcast { at: now, state, classes, calls });
             self.outbox.push((Recipient::All, Body::Status));
         }
     }
@@ -137,16 +153,27 @@ impl Scheduler {
         if self.outbox.is_empty() {
             return;
         }
-        let (from, status) = (self.config.id, self.status());
+        let (from, status, are_few) = (self.config.id, self.status(), !self.has_many_flows());
+        let has_flows =
+            |body: &Body| are_few || matches!(body, Body::Status | Body::Decline { .. });
+        let flows = self.outbox.iter().any(|(_, body)| has_flows(body)).then(|| self.flows());
         for (recipient, body) in self.outbox.drain(..) {
             self.gossip.seq += 1;
-            let message = Message { version: VERSION, from, seq: self.gossip.seq, status, body };
+            let flows = flows.as_ref().filter(|_| has_flows(&body)).cloned();
+            let message =
+                Message { version: VERSION, from, seq: self.gossip.seq, status, flows, body };
             self.actions.push_back(match recipient {
                 Recipient::All => Action::Broadcast(message),
                 Recipient::Peer(peer) => Action::Send(peer, message),
                 Recipient::WithJob(peer, job) => Action::Move(job, peer, message),
             });
         }
+    }
+
+    pub(crate) fn has_many_flows(&self) -> bool {
+        let calls = self.slots.calls();
+        let waiting = self.queue.firsts(false).filter(|(flow, _)| !calls.contains_key(flow));
+        calls.len() + waiting.take(FEW_FLOWS + 1).count() > FEW_FLOWS
     }
 
     pub(crate) fn load(&self) -> usize {
@@ -165,7 +192,7 @@ impl Scheduler {
         }
         peers.sort_unstable();
         let with_room = peers.iter().filter(|(Reverse(prospect), ..)| prospect.has_room).count();
-        let waiting = self.queue.first_for_peer(true).map_or(0, |(.., count)| count);
+        let waiting = self.queue.count_for_peer(true).iter().sum();
         let again =
             now + if self.engine_lost_at.is_some() { ASK_EVERY_WITH_NO_ENGINE } else { ASK_EVERY };
         let (count, asking) = match with_room {
@@ -186,8 +213,11 @@ impl Scheduler {
     /// `None` if the peer could run none of the jobs that wait here.
     fn prospect(&self, peer: &Peer) -> Option<Prospect> {
         let Status { fingerprint, free, room, .. } = peer.status;
-        let (first, ..) = self.queue.first_for_peer(fingerprint == self.config.fingerprint)?;
-        let room = if first.class.is_spare { free } else { room };
+        let room = match self.queue.count_for_peer(fingerprint == self.config.fingerprint) {
+            [0, 0] => return None,
+            [0, _] => free,
+            _ => room,
+        };
         Some(Prospect {
             has_room: room > 0,
             has_free_slot: free > 0,
@@ -196,25 +226,27 @@ impl Scheduler {
     }
 
     fn next_broadcast(&self) -> Instant {
-        let Some(Broadcast { at: last, state, class }) = self.gossip.last_broadcast else {
+        let Some(Broadcast { at: last, state, ref classes, ref calls }) =
+            self.gossip.last_broadcast
+        else {
             return self.gossip.started;
         };
         let (soon, late) = (last + self.pause(NEWS_PAUSE), last + self.pause(IDLE_PAUSE));
         // Or every peer would find out by a grant of its own.
-        let has_gone =
-            class.is_some_and(|told| self.first_class().is_none_or(|first| first > told));
+        let has_gone = classes.iter().any(|&(flow, told)| {
+            self.queue.first_for_peer(flow, true).is_none_or(|(first, ..)| first.class > told)
+        });
         match self.gossip.asking {
+            _ if self.is_small_fleet() && calls != self.slots.calls() && self.is_contended() => {
+                last + CALLS_PAUSE
+            }
             _ if state != self.state() || has_gone => soon,
             Some(asking) if asking.since >= last => (asking.since + NEWS_AFTER).clamp(soon, late),
             _ => late,
         }
     }
 
-    fn first_class(&self) -> Option<Class> {
-        self.gossip.asking?.firsts[0].map(|first| first.class)
-    }
-
-    fn pause(&self, (for_each, least): (Duration, Duration)) -> Duration {
+    pub(crate) fn pause(&self, (for_each, least): (Duration, Duration)) -> Duration {
         least.max(for_each * small(self.peers.len()))
     }
 
@@ -228,10 +260,6 @@ impl Scheduler {
 
     fn status(&self) -> Status {
         let room = |is_spare| if self.is_serving() { small(self.slots.room(is_spare)) } else { 0 };
-        let waiting = |with_pinned| {
-            let (first, _, count) = self.queue.first_for_peer(with_pinned)?;
-            Some(Waiting { count: small(count), first: Standing::of(first, self.now) })
-        };
         Status {
             state: self.state(),
             fingerprint: self.config.fingerprint,
@@ -240,8 +268,30 @@ impl Scheduler {
             load: small(self.load()),
             free: room(true),
             room: room(false),
-            waiting: waiting(true),
-            waiting_unpinned: waiting(false),
+            longest_call_ms: small(self.shares.longest_call.as_millis()),
         }
+    }
+
+    /// If they are too many, those that wait and are furthest below their share.
+    fn flows(&self) -> Vec<FlowStatus> {
+        let calls = self.slots.calls();
+        let running = calls.keys().copied().take_while(|_| self.is_small_fleet());
+        let flows = BTreeSet::from_iter(self.queue.firsts(false).map(|it| it.0).chain(running));
+        let mut flows = Vec::from_iter(flows.into_iter().map(|flow| {
+            let [waiting, waiting_unpinned] = [true, false].map(|with_pinned| {
+                let (first, _, count) = self.queue.first_for_peer(flow, with_pinned)?;
+                Some(Waiting { count: small(count), first: Standing::of(first, self.now) })
+            });
+            FlowStatus { flow, calls: *calls.get(&flow).unwrap_or(&0), waiting, waiting_unpinned }
+        }));
+        if flows.len() > MAX_FLOWS {
+            let usage = self.usage();
+            let tier = |it: &FlowStatus| (it.waiting.is_none(), it.flow.is_spare);
+            flows.select_nth_unstable_by(MAX_FLOWS, |a, b| {
+                tier(a).cmp(&tier(b)).then_with(|| usage.of(a.flow).total_cmp(&usage.of(b.flow)))
+            });
+            flows.truncate(MAX_FLOWS);
+        }
+        flows
     }
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::handover::{MEMORY, transfer_time};
 use crate::message::{Body, Claim, GrantId, Message, PeerId, Standing, small};
-use crate::{Action, JobId, Refusal, Scheduler, Timer};
+use crate::slots::count;
+use crate::{Action, Flow, JobId, Refusal, Scheduler, Timer};
 
 /// How long a slot is kept for a grant's job. One that comes later waits in the queue.
 const HOLD: Duration = Duration::from_millis(200);
@@ -30,8 +31,9 @@ struct Grant {
     stage: Stage,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Terms {
+    flow: Flow,
     reserves_slot: bool,
     has_prefix: bool,
 }
@@ -65,18 +67,18 @@ impl Grants {
 }
 
 impl Scheduler {
-    pub(crate) fn grant_to_first(&mut self, peer: PeerId, bar: Option<Standing>) {
-        let grant = self.open_grant(peer, Terms { reserves_slot: true, has_prefix: false });
-        self.send(peer, Body::Grant { grant, job: None, bar });
+    pub(crate) fn grant_to_first(&mut self, peer: PeerId, flow: Flow, bar: Option<Standing>) {
+        let grant = self.open_grant(peer, Terms { flow, reserves_slot: true, has_prefix: false });
+        self.send(peer, Body::Grant { grant, flow, job: None, bar });
     }
 
     pub(crate) fn on_claim(&mut self, peer: PeerId, claim: Claim) {
-        let Claim { job, is_spare, max_load, has_prefix, may_wait } = claim;
-        let reserves_slot = self.slots.room(is_spare) > 0;
-        let may_wait = may_wait && self.has_place_for(self.grants.incoming() + 1, 0);
+        let Claim { job, flow, max_load, has_prefix, may_wait } = claim;
+        let reserves_slot = self.slots.room(flow.is_spare) > 0;
+        let may_wait = may_wait && self.would_keep(flow.tenant, self.grants.incoming() + 1, 0);
         if self.is_serving() && small(self.load()) <= max_load && (reserves_slot || may_wait) {
-            let grant = self.open_grant(peer, Terms { reserves_slot, has_prefix });
-            self.send(peer, Body::Grant { grant, job: Some(job), bar: None });
+            let grant = self.open_grant(peer, Terms { flow, reserves_slot, has_prefix });
+            self.send(peer, Body::Grant { grant, flow, job: Some(job), bar: None });
         } else {
             self.send(peer, Body::Busy { job });
         }
@@ -88,7 +90,8 @@ impl Scheduler {
                 if let Some(terms) = self.use_grant(message.from, grant, theirs, bytes) =>
             {
                 self.hear(message);
-                self.slots.reserved += usize::from(terms.reserves_slot);
+                self.reserve(terms, true);
+                self.hold_permit(job, terms.flow.tenant);
                 self.grants.expected.insert(job, terms);
                 self.send(message.from, Body::Taken { grant, job: theirs });
                 Action::Accept(job)
@@ -101,7 +104,7 @@ impl Scheduler {
     /// If the job has come from a peer, whether that was for its prefix.
     pub(crate) fn take_expected(&mut self, job: JobId) -> Option<bool> {
         let terms = self.grants.expected.remove(&job)?;
-        self.slots.reserved -= usize::from(terms.reserves_slot);
+        self.reserve(terms, false);
         Some(terms.has_prefix)
     }
 
@@ -139,8 +142,8 @@ impl Scheduler {
         let id = self.grants.last_grant;
         self.grants.by_id.insert(id, Grant { peer, made: self.now, terms, stage: Stage::Held });
         self.grants.held += 1;
-        self.slots.reserved += usize::from(terms.reserves_slot);
-        self.peers.change(peer, |peer| peer.granted += 1);
+        self.reserve(terms, true);
+        self.peers.change(peer, |peer| count(&mut peer.granted, terms.flow, true));
         self.set_timer(HOLD, Timer::Hold(id));
         id
     }
@@ -157,11 +160,18 @@ impl Scheduler {
     /// Frees what a grant keeps. Returns its peer, unless that was done before.
     fn end_hold(&mut self, id: GrantId) -> Option<PeerId> {
         let grant = self.grants.by_id.get_mut(&id).filter(|it| it.stage == Stage::Held)?;
-        grant.stage = Stage::Open;
+        let Grant { peer, terms, .. } = *grant;
+        (grant.stage, grant.terms.reserves_slot) = (Stage::Open, false);
         self.grants.held -= 1;
-        self.slots.reserved -= usize::from(std::mem::take(&mut grant.terms.reserves_slot));
-        self.peers.change(grant.peer, |peer| peer.granted = peer.granted.saturating_sub(1));
-        Some(grant.peer)
+        self.reserve(terms, false);
+        self.peers.change(peer, |peer| count(&mut peer.granted, terms.flow, false));
+        Some(peer)
+    }
+
+    fn reserve(&mut self, terms: Terms, is_kept: bool) {
+        if terms.reserves_slot {
+            self.slots.reserve(terms.flow, is_kept);
+        }
     }
 
     pub(crate) fn end_holds_for(&mut self, peer: PeerId) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::message::{Body, GrantId, PeerId, Standing, small};
 use crate::queue::Entry;
-use crate::{Action, JobId, Recipient, Refusal, Scheduler, Timer};
+use crate::{Action, Flow, JobId, Recipient, Refusal, Scheduler, Timer};
 
 const RECALL_EVERY: Duration = Duration::from_millis(200);
 /// Counted, not timed, so that a sender that was paused reads its answer before it gives up.
@@ -36,7 +36,7 @@ impl Scheduler {
     pub(crate) fn on_grant(
         &mut self,
         peer: PeerId,
-        grant: GrantId,
+        (grant, flow): (GrantId, Flow),
         claimed: Option<JobId>,
         bar: Option<Standing>,
     ) {
@@ -46,13 +46,17 @@ impl Scheduler {
         self.peers.change(peer, |peer| peer.last_grant = grant);
         let chosen = match claimed {
             Some(job) => self.take_claimed(peer, job).map(|entry| (job, entry)),
-            None => self.take_first_for(peer, bar),
+            None => self.take_first_for(peer, flow, bar),
         };
         let Some((job, entry)) = chosen else { return self.send(peer, Body::Decline { grant }) };
 
         let (age_ms, bytes) =
             (small((self.now - entry.ticket.arrived).as_millis()), small(entry.bytes()));
         self.outbox.push((Recipient::WithJob(peer, job), Body::Job { grant, job, age_ms, bytes }));
+        // The job's message has no room for many flows, and the peer's next grant needs them.
+        if claimed.is_none() && self.has_many_flows() {
+            self.send(peer, Body::Status);
+        }
         let wait = RECALL_EVERY + transfer_time(bytes);
         let (sent, next_recall) = (self.now, self.now + wait);
         let outgoing = Outgoing { entry, peer, grant, sent, next_recall, recalls: 0, misses: 0 };
@@ -66,7 +70,10 @@ impl Scheduler {
             return;
         };
         match is_taken {
-            true => self.actions.push_back(Action::Moved(job)),
+            true => {
+                self.pass_permit_on(job);
+                self.actions.push_back(Action::Moved(job));
+            }
             false if self.now - outgoing.sent < MEMORY => self.take_back(job, outgoing.entry),
             false => self.refuse(job, Refusal::PeerSilent),
         }
@@ -106,11 +113,16 @@ impl Scheduler {
         }
     }
 
-    fn take_first_for(&mut self, peer: PeerId, bar: Option<Standing>) -> Option<(JobId, Entry)> {
+    fn take_first_for(
+        &mut self,
+        peer: PeerId,
+        flow: Flow,
+        bar: Option<Standing>,
+    ) -> Option<(JobId, Entry)> {
         let status = self.peers.get(peer)?.status;
         loop {
             let with_pinned = status.fingerprint == self.config.fingerprint;
-            let (rank, job, _) = self.queue.first_for_peer(with_pinned)?;
+            let (rank, job, _) = self.queue.first_for_peer(flow, with_pinned)?;
             if bar.is_some_and(|bar| bar.rank(self.now) < rank) {
                 return None;
             } else if !self.is_too_late(job) {

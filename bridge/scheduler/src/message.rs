@@ -7,7 +7,7 @@ use inferry_affinity::PrefixHashes;
 use serde::{Deserialize, Serialize};
 
 use crate::queue::Rank;
-use crate::{Class, JobId};
+use crate::{Class, Flow, JobId, TenantId};
 
 /// Workers ignore the messages of any other version. A new field needs none.
 pub const VERSION: u32 = 1;
@@ -28,6 +28,8 @@ pub struct Message {
     /// Grows with each message of its sender, so that an old status never replaces a newer one.
     pub seq: u64,
     pub status: Status,
+    /// The flows that wait or run at the sender. Left out of most messages if they are many.
+    pub flows: Option<Vec<FlowStatus>>,
     pub body: Body,
 }
 
@@ -45,7 +47,16 @@ pub struct Status {
     pub free: u32,
     /// Those, and the slots that spare-capacity work would give up.
     pub room: u32,
-    /// The jobs that it would hand to a worker of its own fingerprint, and to any other.
+    /// The length of its longest recent call.
+    pub longest_call_ms: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowStatus {
+    pub flow: Flow,
+    /// The slots that it has, or that are kept for it.
+    pub calls: u32,
+    /// The jobs that the sender would hand to a worker of its own fingerprint, and to any other.
     pub waiting: Option<Waiting>,
     pub waiting_unpinned: Option<Waiting>,
 }
@@ -74,7 +85,7 @@ pub struct Standing {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Body {
-    /// Nothing but the status. If that has waiting jobs, it asks for slots.
+    /// Nothing but the status and the flows. If they have waiting jobs, it asks for slots.
     Status,
 
     /// Who has this prompt cached? Answered by `Holders`.
@@ -96,10 +107,11 @@ pub enum Body {
         job: JobId,
     },
 
-    /// Asks for the `job` that was claimed for, or else for the first that waits, if it comes before
+    /// Asks for the `job` that was claimed for, or else for the flow's first, if it comes before
     /// the `bar`. Answered by `Job` or `Decline`.
     Grant {
         grant: GrantId,
+        flow: Flow,
         job: Option<JobId>,
         bar: Option<Standing>,
     },
@@ -126,6 +138,39 @@ pub enum Body {
         grant: GrantId,
         job: JobId,
     },
+
+    /// To the home of a tenant with a `max_concurrency`. Answered by `Permit`, once or more.
+    Report(Report),
+    /// The receiver may have so many permits in all, if that `report` is still its latest.
+    Permit {
+        tenant: TenantId,
+        report: u64,
+        upto: u32,
+    },
+    /// What tenants with a `tokens_per_minute` have spent at the sender since it last told.
+    Spent {
+        tokens: Vec<(TenantId, u64)>,
+    },
+    /// To a new peer: in how many milliseconds how many of a tenant's tokens come back.
+    Window {
+        tenant: TenantId,
+        steps: Vec<(u32, u64)>,
+        debt: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub tenant: TenantId,
+    /// Grows with each report of its sender.
+    pub number: u64,
+    pub limit: u32,
+    /// The permits that the sender's jobs have, and how many of those jobs would give way.
+    pub held: u32,
+    pub spare: u32,
+    /// The live jobs that wait for one, and the others.
+    pub wanted: [u32; 2],
+    pub first: Option<Standing>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,7 +185,7 @@ pub struct Holder {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub job: JobId,
-    pub is_spare: bool,
+    pub flow: Flow,
     /// The receiver is busy if its load is above this.
     pub max_load: u32,
     /// The receiver has the job's prefix cached, and most others don't.

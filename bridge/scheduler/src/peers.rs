@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::message::{Body, GrantId, Message, PeerId, State, Status, Waiting};
+use crate::Flow;
+use crate::gossip::MAX_FLOWS;
+use crate::message::{Body, FlowStatus, GrantId, Message, PeerId, State, Status};
 use crate::queue::Rank;
 
 const MAX_PEERS: usize = 4096;
@@ -15,21 +17,29 @@ const FIRST_REST: Duration = Duration::from_millis(250);
 const FORGIVEN_REST: Duration = Duration::from_secs(2);
 const LONGEST_REST: Duration = Duration::from_secs(32);
 
-#[derive(Default)]
-pub(crate) struct Peers(BTreeMap<PeerId, Peer>);
+pub(crate) struct Peers {
+    by_id: BTreeMap<PeerId, Peer>,
+    /// When one last came or went.
+    pub changed: Instant,
+}
 
 pub(crate) struct Peer {
     pub status: Status,
     /// When that status came.
     pub heard: Instant,
     seq: u64,
+    /// Which message last had its flows, and when that came.
+    flows_told: (u64, Instant),
+    pub calls: BTreeMap<Flow, u32>,
+    /// Of each flow, the first job that this worker could run, and how many it could.
+    waiting: Vec<(Flow, Rank, u32)>,
     /// It has asked for slots, and jobs have waited there ever since. Without that, every peer that
     /// a busy worker speaks to would send it grants.
-    is_asking: bool,
+    pub is_asking: bool,
     /// Its latest grant to this worker.
     pub last_grant: GrantId,
     /// The slots that are kept for its waiting jobs.
-    pub granted: u32,
+    pub granted: BTreeMap<Flow, u32>,
     /// When it was last told of the jobs that wait here.
     pub asked: Option<Instant>,
     rests_until: Instant,
@@ -43,54 +53,80 @@ pub(crate) enum Heard {
 }
 
 impl Peers {
-    pub fn hear(&mut self, message: &Message, now: Instant) -> Heard {
-        let (&Message { from, seq, status, .. }, known) = (message, self.0.len());
-        if known == MAX_PEERS && !self.0.contains_key(&from) {
+    pub fn new(now: Instant) -> Self {
+        Self { by_id: BTreeMap::new(), changed: now }
+    }
+
+    pub fn hear(&mut self, message: &Message, fingerprint: u64, now: Instant) -> Heard {
+        let (&Message { from, seq, status, .. }, known) = (message, self.by_id.len());
+        if known == MAX_PEERS && !self.by_id.contains_key(&from) {
             return Heard::NoRoom;
         }
-        let peer = self.0.entry(from).or_insert(Peer {
+        let peer = self.by_id.entry(from).or_insert(Peer {
             status,
             heard: now,
             seq: 0,
+            flows_told: (0, now),
+            calls: BTreeMap::new(),
+            waiting: Vec::new(),
             is_asking: false,
             last_grant: GrantId::default(),
-            granted: 0,
+            granted: BTreeMap::new(),
             asked: None,
             rests_until: now,
             next_rest: FIRST_REST,
         });
         if seq > peer.seq {
             (peer.status, peer.heard, peer.seq) = (status, now, seq);
-            peer.is_asking &= status.waiting.is_some();
         }
-        peer.is_asking |= message.body == Body::Status && peer.status.waiting.is_some();
-        if self.0.len() > known { Heard::Stranger } else { Heard::Known }
+        if let Some(flows) = message.flows.as_ref().filter(|_| seq > peer.flows_told.0) {
+            let flows = flows.iter().take(MAX_FLOWS);
+            let waiting = |it: &FlowStatus| {
+                let is_alike = status.fingerprint == fingerprint;
+                let waiting = if is_alike { it.waiting } else { it.waiting_unpinned }?;
+                Some((it.flow, waiting.first.rank(now), waiting.count))
+            };
+            peer.flows_told = (seq, now);
+            peer.waiting = flows.clone().filter_map(waiting).collect();
+            peer.calls = flows.map(|it| (it.flow, it.calls)).filter(|it| it.1 > 0).collect();
+        }
+        peer.is_asking =
+            (peer.is_asking || message.body == Body::Status) && !peer.waiting.is_empty();
+        if self.by_id.len() == known {
+            return Heard::Known;
+        }
+        self.changed = now;
+        Heard::Stranger
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.by_id.len()
     }
 
     pub fn get(&self, id: PeerId) -> Option<&Peer> {
-        self.0.get(&id)
+        self.by_id.get(&id)
     }
 
     pub fn change(&mut self, id: PeerId, change: impl FnOnce(&mut Peer)) {
-        if let Some(peer) = self.0.get_mut(&id) {
+        if let Some(peer) = self.by_id.get_mut(&id) {
             change(peer);
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (PeerId, &Peer)> {
-        self.0.iter().map(|(id, peer)| (*id, peer))
+        self.by_id.iter().map(|(id, peer)| (*id, peer))
     }
 
-    pub fn remove(&mut self, id: PeerId) {
-        self.0.remove(&id);
+    pub fn remove(&mut self, id: PeerId, now: Instant) {
+        if self.by_id.remove(&id).is_some() {
+            self.changed = now;
+        }
     }
 
     pub fn forget_silent(&mut self, now: Instant, silence: Duration) {
-        self.0.retain(|_, peer| now - peer.heard < silence);
+        if self.by_id.extract_if(.., |_, peer| now - peer.heard >= silence).count() > 0 {
+            self.changed = now;
+        }
     }
 }
 
@@ -106,20 +142,19 @@ impl Peer {
             && self.status.state != State::Draining
     }
 
-    /// The first of its jobs that a worker of this fingerprint could run, unless each has a grant.
-    pub fn want(&self, fingerprint: u64, now: Instant) -> Option<Rank> {
-        let Status { waiting, waiting_unpinned, .. } = self.status;
-        let waiting =
-            if self.status.fingerprint == fingerprint { waiting } else { waiting_unpinned };
-        let Waiting { first, .. } =
-            waiting.filter(|it| self.is_asking && it.count > self.granted)?;
-        let rank = first.rank(self.heard);
-        Some(if now - self.heard < FRESH_FOR { rank } else { Rank { since: now, ..rank } })
+    /// The first job of each flow that this worker could run, unless each has a grant.
+    pub fn wants(&self, now: Instant) -> impl Iterator<Item = (Flow, Rank)> {
+        let is_fresh = now - self.flows_told.1 < FRESH_FOR;
+        let is_open = |(flow, _, count): &&_| count > self.granted.get(flow).unwrap_or(&0);
+        let waiting = self.waiting.iter().take_while(|_| self.is_asking).filter(is_open);
+        waiting.map(move |&(flow, rank, _)| {
+            (flow, if is_fresh { rank } else { Rank { since: now, ..rank } })
+        })
     }
 
     /// It has left a grant unanswered, so it gets no other until it speaks again.
     pub fn forget_wants(&mut self) {
-        (self.status.waiting, self.status.waiting_unpinned) = (None, None);
+        self.waiting.clear();
     }
 
     pub fn is_resting(&self, now: Instant) -> bool {
@@ -142,6 +177,11 @@ impl Peer {
             self.rests_until = now;
         }
     }
+}
+
+/// By rendezvous hashing, so a worker that joins or leaves changes only its share of the homes.
+pub(crate) fn home(anchor: u64, workers: impl Iterator<Item = PeerId>) -> Option<PeerId> {
+    workers.min_by_key(|id| mix(id.0 ^ anchor))
 }
 
 /// MurmurHash3's last step: each bit of the input reaches all of the output.

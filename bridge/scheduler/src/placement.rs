@@ -10,7 +10,7 @@ use inferry_affinity::{Offer, PrefixHashes, Seen, choose};
 
 use crate::directory::{Directory, MAX_HOLDERS};
 use crate::message::{Body, Claim, Holder, PeerId, small};
-use crate::peers::{Peer, mix};
+use crate::peers::{self, Peer};
 use crate::queue::Entry;
 use crate::{JobId, Scheduler, Timer};
 
@@ -77,9 +77,11 @@ impl Scheduler {
     pub(crate) fn place(&mut self, job: JobId, entry: Entry) {
         // A continuation's holder has just failed it, and a job that will be shed is worth no look.
         let Placement { searches, search_bytes, .. } = &self.placement;
+        let tenant = entry.ticket.tenant;
         let may_search = entry.ticket.class.is_fresh
             && entry.ticket.movable.is_some()
-            && (self.slots.room(false) > 0 || self.has_place_for(1, entry.bytes()))
+            && !self.needs_permit(job, tenant)
+            && (self.slots.room(false) > 0 || self.would_keep(tenant, 1, entry.bytes()))
             && searches.len() < MAX_SEARCHES
             && search_bytes + entry.bytes() <= MAX_SEARCH_BYTES;
         let Some(prefix) = entry.ticket.prefix.as_ref().filter(|_| may_search).cloned() else {
@@ -187,8 +189,8 @@ impl Scheduler {
 
     /// Claims the best worker that is left, or queues the job here.
     fn choose_place(&mut self, job: JobId, mut search: Search) {
-        let is_spare = search.entry.ticket.class.is_spare;
-        let is_full = !self.is_serving() || self.slots.room(is_spare) == 0;
+        let flow = search.entry.ticket.flow();
+        let is_full = !self.is_serving() || self.slots.room(flow.is_spare) == 0;
         let least_worth = search.holders.iter().map(|holder| holder.worth as usize).min();
         let (ids, mut offers): (Vec<_>, Vec<_>) = (search.holders.iter())
             .filter_map(|holder| Some((holder.peer, self.offer(holder, &search)?)))
@@ -206,7 +208,7 @@ impl Scheduler {
             bearable.saturating_mul(peer.status.slots as usize) / self.config.slots
         });
         let (max_load, may_wait) = (small(max_load), is_full && has_prefix);
-        self.send(id, Body::Claim(Claim { job, is_spare, max_load, has_prefix, may_wait }));
+        self.send(id, Body::Claim(Claim { job, flow, max_load, has_prefix, may_wait }));
         search.holders.retain(|holder| holder.peer != id);
         self.wait_for_answers(
             job,
@@ -245,7 +247,7 @@ impl Scheduler {
 
     /// The first home is named by the prompt's start, so it knows all prompts that start alike. The
     /// second is named by the first mark that is not common, so the memory for those is spread over
-    /// the fleet. By rendezvous hashing, a worker that joins or leaves changes only its share.
+    /// the fleet.
     fn homes(&self, prefix: &PrefixHashes) -> Vec<PeerId> {
         let marks = prefix.marks.get(FIRST_MARK..).unwrap_or_default();
         let start = prefix.key.or(marks.first().copied());
@@ -258,7 +260,7 @@ impl Scheduler {
                 self.peers.iter().filter(|(_, it)| it.shares_cache(self.config.fingerprint));
             let workers =
                 peers.map(|(id, _)| id).chain((!self.is_draining).then_some(self.config.id));
-            workers.filter(|&id| Some(id) != but).min_by_key(|id| mix(id.0 ^ anchor))
+            peers::home(anchor, workers.filter(|&id| Some(id) != but))
         };
         let first = home(start, None);
         first.into_iter().chain(home(prefix.key.or(rare).unwrap_or(start), first)).collect()

@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use crate::queue::Size;
-use crate::{JobId, Refusal, Scheduler, Timer};
+use crate::{JobId, Refusal, Scheduler, TenantId, Timer};
 
 /// The bodies of the jobs that have a place in the queue.
 const MAX_QUEUE_BYTES: usize = 256 << 20;
+/// Each slot is given after a look at every tenant that waits. Listed ones may wait besides these.
+const MAX_TENANTS: usize = 4096;
 /// How long a job with no place may look for a slot at a peer, and how many may.
 const OVERFLOW_TIME: Duration = Duration::from_millis(150);
 const MAX_OVERFLOW: Size = Size { jobs: 1024, bytes: 64 << 20 };
@@ -84,15 +86,30 @@ fn seconds(value: f64) -> Duration {
 }
 
 impl Scheduler {
-    pub(crate) fn has_place_for(&self, jobs: usize, bytes: usize) -> bool {
-        let size = self.queue.size();
-        size.jobs + jobs <= self.config.max_queue && size.bytes + bytes <= MAX_QUEUE_BYTES
+    /// Whether so much more of a tenant's would keep a place in the queue.
+    pub(crate) fn would_keep(&self, tenant: TenantId, jobs: usize, bytes: usize) -> bool {
+        self.excess(jobs, bytes).is_none() || self.queue.is_outnumbered(tenant)
+    }
+
+    pub(crate) fn has_too_many_tenants(&self, tenant: TenantId) -> bool {
+        self.queue.other_tenants(tenant) >= MAX_TENANTS && !self.policy.listed.contains_key(&tenant)
+    }
+
+    /// What the queue would have too much of, with so much more.
+    fn excess(&self, jobs: usize, bytes: usize) -> Option<fn(Size) -> usize> {
+        match self.queue.size() {
+            size if size.bytes + bytes > MAX_QUEUE_BYTES => Some(|size| size.bytes),
+            size if size.jobs + jobs > self.config.max_queue => Some(|size| size.jobs),
+            _ => None,
+        }
+    }
+
+    fn next_to_shed(&self) -> Option<JobId> {
+        self.queue.last(self.excess(0, 0)?)
     }
 
     pub(crate) fn bound_queue(&mut self) {
-        while !self.has_place_for(0, 0)
-            && let Some(job) = self.queue.last()
-        {
+        while let Some(job) = self.next_to_shed() {
             self.queue.overflow(job);
             let Size { jobs, bytes } = self.queue.overflow_size();
             if jobs <= MAX_OVERFLOW.jobs && bytes <= MAX_OVERFLOW.bytes && self.peers.len() > 0 {
@@ -111,9 +128,7 @@ impl Scheduler {
         if let Some(entry) = self.queue.remove(job) {
             self.queue.insert(job, entry);
         }
-        while !self.has_place_for(0, 0)
-            && let Some(last) = self.queue.last()
-        {
+        while let Some(last) = self.next_to_shed() {
             self.turn_away(last);
         }
     }
@@ -162,7 +177,7 @@ impl Scheduler {
 
     /// Callers are asked back one after another, at twice the rate at which places come free. So
     /// however many they are, their retries stay few. A continuation need not wait for the others.
-    fn turn_away(&mut self, job: JobId) {
+    pub(crate) fn turn_away(&mut self, job: JobId) {
         let gap = self.shedding.call_time().div_f64(2.0 * self.config.slots.max(1) as f64);
         let retry_after = match self.queue.get(job).is_some_and(|it| it.ticket.class.is_fresh) {
             true => {

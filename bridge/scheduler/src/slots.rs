@@ -2,9 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Instant;
 
 use crate::queue::Entry;
-use crate::{GivesWay, JobId, Ticket};
+use crate::shares::Usage;
+use crate::{Flow, GivesWay, JobId};
 
 pub(crate) struct Slots {
     total: usize,
@@ -17,14 +19,18 @@ pub(crate) struct Slots {
     /// Those that have been asked to.
     pausing: BTreeSet<JobId>,
     /// Jobs whose turn has come. They start as soon as a slot is free.
-    pub promised: VecDeque<(JobId, Entry)>,
+    promised: VecDeque<(JobId, Entry)>,
     /// Kept for the jobs of peers.
-    pub reserved: usize,
+    reserved: usize,
+    /// Of each flow: those that run, are promised a slot, or have one kept.
+    calls: BTreeMap<Flow, u32>,
     starts: u64,
 }
 
 #[derive(Clone, Copy)]
 struct Call {
+    flow: Flow,
+    started: Instant,
     is_row: bool,
     /// `None` for a live call.
     gives_way: Option<GivesWay>,
@@ -33,7 +39,7 @@ struct Call {
 
 impl Slots {
     pub fn new(total: usize, max_rows: usize) -> Self {
-        let (running, yielding, pausing, promised) = Default::default();
+        let (running, yielding, pausing, promised, calls) = Default::default();
         let [rows, spare, reserved] = [0; 3];
         Self {
             total,
@@ -45,6 +51,7 @@ impl Slots {
             pausing,
             promised,
             reserved,
+            calls,
             starts: 0,
         }
     }
@@ -60,32 +67,93 @@ impl Slots {
         (self.total + given_up).saturating_sub(taken)
     }
 
-    pub fn room_for_rows(&self) -> usize {
-        self.room(true).min(self.max_rows.saturating_sub(self.rows))
+    pub fn may_add_row(&self) -> bool {
+        self.rows < self.max_rows
     }
 
     pub fn live(&self) -> usize {
         self.running.len() - self.spare + self.promised.len() + self.reserved
     }
 
-    pub fn take(&mut self, job: JobId, ticket: &Ticket) {
+    pub fn calls(&self) -> &BTreeMap<Flow, u32> {
+        &self.calls
+    }
+
+    /// The jobs that have a slot, or are promised one.
+    pub fn holders(&self) -> Vec<(JobId, Flow)> {
+        let promised = self.promised.iter().map(|(job, entry)| (*job, entry.ticket.flow()));
+        self.running.iter().map(|(job, call)| (*job, call.flow)).chain(promised).collect()
+    }
+
+    pub fn first_start(&self) -> Option<Instant> {
+        self.running.values().map(|call| call.started).min()
+    }
+
+    pub fn has_reserved(&self) -> bool {
+        self.reserved > 0
+    }
+
+    /// Keeps a slot for a peer's job, or ends that.
+    pub fn reserve(&mut self, flow: Flow, is_kept: bool) {
+        self.reserved = if is_kept { self.reserved + 1 } else { self.reserved - 1 };
+        count(&mut self.calls, flow, is_kept);
+    }
+
+    pub fn promise(&mut self, job: JobId, entry: Entry) {
+        count(&mut self.calls, entry.ticket.flow(), true);
+        self.promised.push_back((job, entry));
+    }
+
+    pub fn has_promised(&self) -> bool {
+        !self.promised.is_empty()
+    }
+
+    /// Gives a free slot to the job that was promised one first.
+    pub fn start_next(&mut self, started: Instant) -> Option<(JobId, Entry)> {
+        let (job, entry) = self.promised.pop_front()?;
+        let (flow, is_row) = (entry.ticket.flow(), entry.ticket.is_row);
+        let how = if entry.is_placeholder { GivesWay::Freely } else { GivesWay::Pausing };
+        let gives_way = flow.is_spare.then_some(how);
         self.starts += 1;
-        let gives_way = ticket.class.is_spare.then_some(GivesWay::Pausing);
-        self.rows += usize::from(ticket.is_row);
-        self.spare += usize::from(ticket.class.is_spare);
-        self.running.insert(job, Call { is_row: ticket.is_row, gives_way, number: self.starts });
-        self.set_gives_way(job, GivesWay::Pausing);
+        self.rows += usize::from(is_row);
+        self.spare += usize::from(flow.is_spare);
+        self.running.insert(job, Call { flow, started, is_row, gives_way, number: self.starts });
+        self.set_gives_way(job, how);
+        Some((job, entry))
+    }
+
+    pub fn break_last_promise(&mut self) -> Option<(JobId, Entry)> {
+        let (job, entry) = self.promised.pop_back()?;
+        count(&mut self.calls, entry.ticket.flow(), false);
+        Some((job, entry))
     }
 
     pub fn release(&mut self, job: JobId) {
         self.set_gives_way(job, GivesWay::Never);
-        match self.running.remove(&job) {
-            Some(call) => {
-                self.rows -= usize::from(call.is_row);
-                self.spare -= usize::from(call.gives_way.is_some());
-            }
-            None => self.promised.retain(|(other, _)| *other != job),
+        if let Some(call) = self.running.remove(&job) {
+            self.rows -= usize::from(call.is_row);
+            self.spare -= usize::from(call.flow.is_spare);
+            count(&mut self.calls, call.flow, false);
+        } else if let Some(at) = self.promised.iter().position(|(other, _)| *other == job)
+            && let Some((_, entry)) = self.promised.remove(at)
+        {
+            count(&mut self.calls, entry.ticket.flow(), false);
         }
+    }
+
+    /// Whether the job has a slot that it would give up, or is giving up.
+    pub fn gives_way(&self, job: JobId) -> bool {
+        self.how(job).is_some_and(|how| how != GivesWay::Never)
+    }
+
+    pub fn is_placeholder(&self, job: JobId) -> bool {
+        self.how(job) == Some(GivesWay::Freely)
+    }
+
+    /// Least for a call that is already giving way, and then for a job that has no slot.
+    pub fn cost_of_giving_way(&self, job: JobId) -> impl Ord + use<> {
+        let call = self.running.get(&job).map(|call| (call.gives_way, Reverse(call.number)));
+        (!self.pausing.contains(&job), call)
     }
 
     pub fn set_gives_way(&mut self, job: JobId, new: GivesWay) {
@@ -105,10 +173,32 @@ impl Slots {
         self.pausing.len() < self.promised.len()
     }
 
-    /// The call that must give way next.
-    pub fn pause(&mut self) -> Option<JobId> {
-        let (.., job) = self.yielding.pop_first()?;
-        self.pausing.insert(job);
-        Some(job)
+    /// The call that must give way next: of the cheapest kind, the flow most above its share.
+    pub fn next_to_give_way(&self, usage: &Usage) -> Option<JobId> {
+        let &(cheapest, ..) = self.yielding.first()?;
+        let calls = self.yielding.iter().take_while(|(how, ..)| *how == cheapest);
+        let usage = |job| self.running.get(job).map_or(0.0, |call| usage.of(call.flow));
+        calls.map(|(.., job)| job).min_by(|a, b| usage(b).total_cmp(&usage(a))).copied()
+    }
+
+    /// Returns whether the call has not been asked to before.
+    pub fn pause(&mut self, job: JobId) -> bool {
+        let Some(&Call { gives_way: Some(how), number, .. }) = self.running.get(&job) else {
+            return false;
+        };
+        self.yielding.remove(&(how, Reverse(number), job)) && self.pausing.insert(job)
+    }
+
+    fn how(&self, job: JobId) -> Option<GivesWay> {
+        self.running.get(&job)?.gives_way
+    }
+}
+
+/// Counts one more or one less, and keeps no zero.
+pub(crate) fn count(counts: &mut BTreeMap<Flow, u32>, flow: Flow, is_more: bool) {
+    let count = counts.entry(flow).or_default();
+    *count = if is_more { *count + 1 } else { count.saturating_sub(1) };
+    if *count == 0 {
+        counts.remove(&flow);
     }
 }

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use async_nats::jetstream::ErrorCode;
+use inferry_schemas::Tenant;
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,9 @@ pub struct Manifest {
     /// Workers delete the batch once nothing has been written to it for this long.
     pub retention_seconds: Option<u64>,
     pub cancelled: bool,
+    /// Text, so that a bad name from another program does not void the rest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
     /// A later inferry's fields, which a change must keep.
     #[serde(flatten)]
     pub other: Map<String, Value>,
@@ -41,8 +45,15 @@ impl Default for Manifest {
             rows: None,
             retention_seconds: None,
             cancelled: false,
+            tenant: None,
             other: Map::new(),
         }
+    }
+}
+
+impl Manifest {
+    pub fn tenant(&self) -> Tenant {
+        self.tenant.as_ref().and_then(|name| name.parse().ok()).unwrap_or_default()
     }
 }
 

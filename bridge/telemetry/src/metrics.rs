@@ -26,6 +26,8 @@ pub struct Labels {
 }
 
 impl Labels {
+    pub const OTHER: &str = "other";
+
     pub fn new(most: usize) -> Self {
         Self { most, known: Mutex::default() }
     }
@@ -35,7 +37,7 @@ impl Labels {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let is_label =
             known.contains(value) || (known.len() < self.most && known.insert(value.to_owned()));
-        if is_label { value } else { "other" }
+        if is_label { value } else { Self::OTHER }
     }
 }
 

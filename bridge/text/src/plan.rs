@@ -60,6 +60,21 @@ impl Plan {
             && !sampling.hidden_states
     }
 
+    pub fn with_cache_salt(mut self, salt: Option<&str>) -> Self {
+        Arc::make_mut(&mut self.sampling).cache_salt = salt.map(str::to_owned);
+        self
+    }
+
+    /// Each prompt counts once, however many samples it has.
+    pub fn prompt_tokens(&self) -> u64 {
+        self.prompts.iter().map(|prompt| prompt.ids.len() as u64).sum()
+    }
+
+    /// The tokens that earlier attempts have sampled.
+    pub fn resumed_tokens(&self) -> u64 {
+        self.earlier.values().map(|earlier| earlier.ids.len() as u64).sum()
+    }
+
     pub fn choice_count(&self) -> usize {
         self.prompts.len() * self.seeds.len()
     }

@@ -1,6 +1,8 @@
 use std::time::Duration;
 
+use inferry_engine::Engine;
 use inferry_schemas::Subjects;
+use inferry_tenants::{CurrentPolicy, Policy};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -20,6 +22,8 @@ pub struct Config {
     pub affinity_wait: Duration,
     /// The percentage of the slots that batch rows may take.
     pub batch_share: u8,
+    pub policy: CurrentPolicy,
+    pub publish_usage: bool,
 }
 
 impl Config {
@@ -28,6 +32,16 @@ impl Config {
         let slots = self.max_concurrency as usize * usize::from(self.batch_share) / 100;
         slots.max(self.batch_share.min(1).into())
     }
+}
+
+/// Says so, if the policy asks for a cache salt that one of the engines can't be given.
+pub fn cache_salt_gap(policy: &Policy, engine: &dyn Engine) -> Option<String> {
+    let mut protocols = engine.servers().into_iter().filter_map(|server| server.protocol);
+    let protocol = protocols.find(|it| policy.wants_cache_salt() && !it.carries_cache_salt())?;
+    Some(format!(
+        "the policy sets cache_salt, which {} can't carry: all tenants share that engine's cache",
+        protocol.name()
+    ))
 }
 
 impl Default for Config {
@@ -42,6 +56,8 @@ impl Default for Config {
             replay_bytes: 256 << 20,
             affinity_wait: Duration::from_millis(50),
             batch_share: 100,
+            policy: CurrentPolicy::default(),
+            publish_usage: false,
         }
     }
 }

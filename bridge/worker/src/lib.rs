@@ -16,8 +16,8 @@ mod serve;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use config::Config;
-pub use observe::{EngineLoad, Load};
+pub use config::{Config, cache_salt_gap};
+pub use observe::{EngineLoad, Load, TenantLoad};
 pub use serve::Worker;
 
 pub const QUEUE_GROUP: &str = "inferry";

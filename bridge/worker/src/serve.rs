@@ -14,10 +14,10 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use crate::Config;
 use crate::batch::Rows;
 use crate::bus::Bus;
-use crate::intake::Intake;
+use crate::intake::{Intake, Uploads};
 use crate::job::Runner;
 use crate::lanes::Lanes;
-use crate::observe::{Counts, Discovery, Gauges};
+use crate::observe::{Counts, Discovery, Gauges, Records};
 use crate::placement::Placement;
 use crate::reply::Replies;
 
@@ -49,16 +49,21 @@ impl Worker {
         let (bus, model) = (Arc::new(Bus::new(nats, config.subjects.clone())), Arc::new(model));
         let (jobs, draining) = (TaskTracker::new(), CancellationToken::new());
         let (placement, scheduler) = Placement::start(&bus, &engine, &model, &config).await?;
+        let replies = Replies::new(Arc::clone(&bus), &config);
+        let records = || Records::new(Arc::clone(&bus), Arc::clone(&replies.link), model.name());
+        let (policy, records) = (config.policy.clone(), config.publish_usage.then(records));
+        let counts = Counts::new(model.name(), &bus.worker, policy, placement.clone(), records);
         let runner = Arc::new(Runner {
             model: Arc::clone(&model),
             engine: Arc::clone(&engine),
             lanes: Lanes::new(),
             placement: placement.clone(),
-            replies: Replies::new(Arc::clone(&bus), &config),
-            counts: Arc::new(Counts::new(model.name(), &bus.worker)),
+            policy: config.policy.clone(),
+            replies,
+            counts: Arc::new(counts),
         });
         let rows = Rows::new(Arc::clone(&runner), config.batch_slots(), &jobs, &draining);
-        let uploads = Arc::default();
+        let uploads = Arc::new(Uploads::new());
         let gauges = Arc::new(Gauges {
             counts: Arc::clone(&runner.counts),
             slots: config.max_concurrency as usize,
@@ -95,7 +100,7 @@ impl Worker {
     /// Serves until a `signal`, then finishes its jobs. At the next one, or after the drain timeout,
     /// it ends them with a retryable error.
     pub async fn serve(mut self, mut signal: impl AsyncFnMut()) {
-        let Runner { model, replies, placement, .. } = &*Arc::clone(&self.runner);
+        let Runner { model, replies, placement, counts, .. } = &*Arc::clone(&self.runner);
         let worker = &replies.bus.worker;
         tracing::info!(model = model.name(), fingerprint = model.fingerprint(), worker, "ready");
         let taking_rows = self.draining.clone().drop_guard();
@@ -116,6 +121,7 @@ impl Worker {
         self.jobs.close();
         let farewell = async {
             self.jobs.wait().await;
+            counts.tenants.records.iter().for_each(|records| records.tick(true));
             replies.bus.flush().await;
         };
         let _ = timeout(FAREWELL, farewell).await;

@@ -108,6 +108,7 @@ fn request(generation: &Generation, part: Part, known_eos: &[u32]) -> GenerateRe
         prompt_logprobs,
         hidden_states,
         cache_key: _,
+        cache_salt: _,
     } = **sampling;
     let sampling_params = SamplingParams {
         temperature,

@@ -88,6 +88,7 @@ fn request(generation: &Generation, bias_length: Option<u32>) -> GenerateRequest
         prompt_logprobs,
         hidden_states: _,
         cache_key: _,
+        cache_salt: _,
     } = **sampling;
     GenerateRequest {
         request_id: call_id(),

@@ -83,6 +83,7 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
         prompt_logprobs,
         hidden_states: _,
         cache_key: _,
+        ref cache_salt,
     } = **sampling;
     let candidates = |count| CandidateCount { top_n: Some(count) };
     let kv_transfer_params = match part {
@@ -133,7 +134,11 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
             output_logprobs: logprobs.is_some(),
             output_candidates: logprobs.map(candidates),
         }),
-        kv: kv_transfer_params.map(|params| KvCache { kv_transfer_params: Some(params) }),
+        kv: Some(KvCache {
+            cache_salt: cache_salt.clone().unwrap_or_default(),
+            kv_transfer_params,
+        })
+        .filter(|kv| *kv != KvCache::default()),
     }
 }
 

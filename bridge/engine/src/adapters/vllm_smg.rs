@@ -79,6 +79,7 @@ fn request(generation: &Generation, part: &Part, known_eos: &[u32]) -> GenerateR
         prompt_logprobs,
         hidden_states: _,
         cache_key: _,
+        cache_salt: _,
     } = **sampling;
     let sampling_params = SamplingParams {
         temperature: Some(temperature),

@@ -10,7 +10,7 @@ fn assert_hits(jobs: &[Job]) {
     let fleets = [("idle", 256, None, 0), ("full", 4, Some(64), 0), ("batch", 16, None, 1)];
     for (name, slots, callers, rows) in fleets {
         let mut scenario = Scenario { jobs: jobs.to_vec(), callers, ..Scenario::calm(8, slots) };
-        scenario.rows = (rows * 4 * jobs.len(), Job::row(ms(10_000)));
+        scenario.batches = vec![(rows * 4 * jobs.len(), Job::row(ms(10_000)))];
         let world = World::new(scenario).run();
         let (hits, balance) = hits_and_balance(&world.ledger.jobs, 8);
         let messages = world.deliveries as f64 / jobs.len() as f64;

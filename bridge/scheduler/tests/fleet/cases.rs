@@ -8,15 +8,15 @@ use crate::ledger::{Outcome, Record};
 use crate::scenario::{Fault, Job, LIVE, Scenario, ms};
 use crate::world::{WARM_UP, World};
 
-fn at(worker: usize, time: u64, length: u64) -> Job {
+pub fn at(worker: usize, time: u64, length: u64) -> Job {
     Job { worker: Some(worker), ..Job::new(ms(time), ms(length)) }
 }
 
-fn run(scenario: Scenario) -> Vec<Record> {
+pub fn run(scenario: Scenario) -> Vec<Record> {
     World::new(scenario).run().ledger.jobs
 }
 
-fn wait(record: &Record) -> Duration {
+pub fn wait(record: &Record) -> Duration {
     record.start.unwrap().0 - record.arrived
 }
 
@@ -148,7 +148,7 @@ fn a_short_limit_is_tried_on_an_idle_fleet_however_long_other_jobs_take() {
 fn rows_give_way_at_once_here_or_at_a_peer_and_only_as_many_as_needed() {
     let mut scenario = Scenario::calm(4, 2);
     scenario.workers[0].batch_slots = 0;
-    scenario.rows = (6, Job::row(ms(6000)));
+    scenario.batches = vec![(6, Job::row(ms(6000)))];
     scenario.jobs = vec![at(0, 100, 9000), at(0, 100, 9000), at(0, 500, 100), at(1, 1000, 100)];
     let records = run(scenario);
     assert!(records[..4].iter().all(|record| wait(record) < ms(30)));
@@ -159,7 +159,8 @@ fn rows_give_way_at_once_here_or_at_a_peer_and_only_as_many_as_needed() {
 fn a_free_slot_at_a_peer_spares_a_row() {
     let mut scenario = Scenario::calm(2, 1);
     scenario.workers[1].batch_slots = 0;
-    (scenario.rows, scenario.jobs) = ((1, Job::row(ms(6000))), vec![at(0, 500, 100)]);
+    scenario.batches = vec![(1, Job::row(ms(6000)))];
+    scenario.jobs = vec![at(0, 500, 100)];
     let records = run(scenario);
     assert_eq!((records[0].start.unwrap().1, records[1].pauses), (1, 0));
 }
@@ -168,7 +169,7 @@ fn a_free_slot_at_a_peer_spares_a_row() {
 fn work_that_would_start_again_gives_way_last_and_twice_at_most() {
     let mut scenario = Scenario::calm(1, 2);
     scenario.workers[0].batch_slots = 1;
-    scenario.rows = (1, Job { gives_way: GivesWay::Restarting, ..Job::row(ms(6000)) });
+    scenario.batches = vec![(1, Job { gives_way: GivesWay::Restarting, ..Job::row(ms(6000)) })];
     scenario.jobs =
         vec![Job { class: Class { is_spare: true, ..LIVE }, ..at(0, 0, 6000) }, at(0, 500, 100)];
     scenario.jobs.extend([1000, 1000, 2000, 2000, 3000, 3000].map(|time| at(0, time, 100)));

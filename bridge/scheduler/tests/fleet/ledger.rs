@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use inferry_scheduler::{Class, GivesWay, JobId, Refusal};
+use inferry_scheduler::{Class, GivesWay, JobId, Policy, Refusal, TenantId};
 
-use crate::scenario::{Job, Machine, Scenario, ms};
+use crate::scenario::{Fault, Job, Machine, Scenario, ms};
 use crate::world::Worker;
 
 /// In a fleet up to this size, a worker tells every peer of its waiting jobs.
@@ -51,6 +51,10 @@ pub struct Ledger {
     /// Until when a fault may keep workers from knowing of each other's jobs.
     disturbed_until: Duration,
     is_lossy: bool,
+    policy: Policy,
+    calls: BTreeMap<TenantId, BTreeSet<usize>>,
+    /// No worker is ever silent, so a limit holds exactly.
+    is_undisturbed: bool,
 }
 
 #[derive(Clone, Default)]
@@ -73,7 +77,23 @@ impl Ledger {
         let (machines, network) = (scenario.workers.clone(), scenario.network);
         let is_lossy = network.loss + network.stragglers > 0.0;
         let uses = vec![Use::default(); machines.len()];
-        Self { jobs, uses, machines, open, waiting, disturbed_until, is_lossy }
+        let (policy, calls) = (scenario.policy.clone(), BTreeMap::new());
+        let is_split = |&(.., fault): &(_, _, Fault)| {
+            matches!(fault, Fault::Paused(_) | Fault::CutOff(_) | Fault::PoweredOff)
+        };
+        let is_undisturbed = !is_lossy && !scenario.faults.iter().any(is_split);
+        Self {
+            jobs,
+            uses,
+            machines,
+            open,
+            waiting,
+            disturbed_until,
+            is_lossy,
+            policy,
+            calls,
+            is_undisturbed,
+        }
     }
 
     pub fn add(&mut self, job: Job, is_row: bool) -> usize {
@@ -188,6 +208,14 @@ impl Ledger {
         assert!(workers[at].has_engine, "a job starts with no engine");
         record.start.get_or_insert((now, at));
         record.running_since = Some(now);
+        let (limit, calls) = (
+            self.policy.rules(record.job.tenant).max_concurrency,
+            self.calls.entry(record.job.tenant).or_default(),
+        );
+        calls.insert(number);
+        calls.retain(|&it| self.jobs[it].running_since.is_some());
+        let is_within = limit.is_none_or(|limit| calls.len() <= limit.get() as usize);
+        assert!(is_within || !self.is_undisturbed, "at {now:?}, {calls:?} run, over {limit:?}");
 
         self.uses[at].running.insert(number);
         let running = &self.uses[at].running;
@@ -251,7 +279,10 @@ impl Ledger {
             .filter(|it| it.job.class.is_spare && it.gives_way() != GivesWay::Never)
             .count();
         assert!(held.slots_busy >= calls, "a running job's slot counts as free");
-        assert!(held.slots_busy <= calls + held.incoming, "a slot is kept for nobody");
+        assert!(
+            held.slots_busy <= calls + held.incoming + worker.fetching,
+            "a slot is kept for nobody"
+        );
 
         let rows = running.iter().filter(|&&it| self.jobs[it].is_row).count();
         let rooms = [machine.slots - calls, machine.slots - calls + yielding];
@@ -292,10 +323,14 @@ impl Ledger {
             let counts_age = record.holder == Some(at)
                 || (workers.len() <= SMALL_FLEET && record.job.blocks.is_empty());
             let is_older = counts_age && other_arrived + SAME_AGE < arrived;
+            let goes_first = match record.job.tenant == self.jobs[number].job.tenant {
+                true => other_class < class || is_older,
+                false => class.is_spare && !other_class.is_spare,
+            };
             assert!(
                 record.is_row
                     || (record.holder != Some(at) && may_be_passed_over)
-                    || !(other_class < class || is_older)
+                    || !goes_first
                     || !self.is_known(now, Duration::ZERO, record, at, workers),
                 "at {now:?}, worker {at} starts {:?}\nbefore {record:?}",
                 self.jobs[number]
@@ -312,6 +347,9 @@ impl Ledger {
         at: usize,
         workers: &[Worker],
     ) -> bool {
+        if self.policy.rules(record.job.tenant).max_concurrency.is_some() {
+            return false;
+        }
         let since = since.max(record.queued).max(self.disturbed_until);
         let is_here = record.holder == Some(at);
         let broadcast = if workers.len() <= SMALL_FLEET { 0 } else { 25 * workers.len() as u64 };

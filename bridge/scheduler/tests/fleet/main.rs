@@ -9,6 +9,7 @@ mod cases;
 mod ledger;
 mod messages;
 mod scenario;
+mod tenants;
 mod traffic;
 mod world;
 
@@ -23,7 +24,7 @@ fn run_seeds(count: u64, workers: impl Fn(u64) -> usize) {
     let seeds =
         setting("SIM_SEED").map_or(0..setting("SIM_SEEDS").unwrap_or(count), |it| it..it + 1);
     for seed in seeds {
-        let scenario = Scenario::random(seed, workers(seed));
+        let scenario = Scenario::random(seed, workers(seed)).with_random_tenants();
         let Scenario { network, max_queue, ref faults, .. } = scenario;
         let outline =
             format!("{} workers, queues of {max_queue}, {network:?}, {faults:?}", workers(seed));
@@ -49,6 +50,8 @@ fn a_grant_that_comes_again_after_its_sender_was_forgotten_loses_no_job() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    let history = || format!("{:?}", World::new(Scenario::random(7, 6)).run().ledger.jobs);
+    let history = || {
+        format!("{:?}", World::new(Scenario::random(7, 6).with_random_tenants()).run().ledger.jobs)
+    };
     assert_eq!(history(), history());
 }

@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use inferry_scheduler::message::{Body, GrantId, Message, PeerId};
-use inferry_scheduler::{Action, Config, Event, JobId, Movable, Refusal, Scheduler, Ticket};
+use inferry_scheduler::{
+    Action, Config, Event, JobId, Movable, Policy, Refusal, Rules, Scheduler, TenantId, Ticket,
+};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -45,9 +47,17 @@ impl Worker {
 
     fn job(&self, id: u64) -> Event {
         let movable = Some(Movable { bytes: 1, is_pinned: false, streams: true });
-        let (deadline, max_tokens, is_row, prefix) = Default::default();
-        let ticket =
-            Ticket { class: LIVE, arrived: self.1, deadline, max_tokens, is_row, movable, prefix };
+        let (tenant, deadline, max_tokens, is_row, prefix) = Default::default();
+        let ticket = Ticket {
+            tenant,
+            class: LIVE,
+            arrived: self.1,
+            deadline,
+            max_tokens,
+            is_row,
+            movable,
+            prefix,
+        };
         Event::Arrived(JobId(id), ticket)
     }
 }
@@ -114,14 +124,22 @@ fn garble(value: &mut Value, random: &mut StdRng) {
 fn no_number_in_a_message_makes_a_scheduler_panic_or_keep_a_slot() {
     let mut random = StdRng::seed_from_u64(1);
     let mut workers = [0, 1].map(Worker::new);
+    let (max_concurrency, tokens_per_minute) = (1.try_into().ok(), 100_000.try_into().ok());
+    let limited = Rules { weight: 2.0, max_concurrency, tokens_per_minute: None };
+    let rationed = Rules { tokens_per_minute, ..limited };
+    let policy = Policy {
+        listed: [(TenantId(0), Rules::default()), (TenantId(2), rationed)].into(),
+        unlisted: limited,
+    };
+    workers.iter_mut().for_each(|worker| drop(worker.handle(Event::Policy(policy.clone()))));
     let (mut events, mut delivered) = (Vec::new(), 0);
     for id in 0..20_000 {
         workers.iter_mut().for_each(|worker| worker.1 += ms(20));
         let (at, mut job) = (random.random_range(0..2), workers[0].job(id));
         if let Event::Arrived(_, ticket) = &mut job {
-            ticket.prefix = Some(prefix_of(&[id % 5]));
+            (ticket.tenant, ticket.prefix) = (TenantId(id % 2), Some(prefix_of(&[id % 5])));
         }
-        events.extend([(at, job), (at, Event::Timeout)]);
+        events.extend([(at, job), (at, Event::Spent(TenantId(2), 1)), (at, Event::Timeout)]);
         events.extend([0, 1].map(|at| (at, Event::Ended(JobId(id.wrapping_sub(3))))));
         while let Some((at, event)) = events.pop() {
             for action in workers[at].handle(event) {

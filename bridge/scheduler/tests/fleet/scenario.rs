@@ -1,8 +1,9 @@
 //! A fleet, its jobs and its faults, all drawn from one seed.
 
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
-use inferry_scheduler::{Class, GivesWay};
+use inferry_scheduler::{Class, GivesWay, Policy, Rules, TenantId};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -21,8 +22,9 @@ pub struct Scenario {
     pub jobs: Vec<Job>,
     /// So many callers send the jobs in turn, each as soon as its last has ended, whatever its `at`.
     pub callers: Option<usize>,
-    /// For the whole fleet, which pulls them as it has room. Each is like this job.
-    pub rows: (usize, Job),
+    /// So many rows like this job, for the whole fleet, which pulls them as it has room.
+    pub batches: Vec<(usize, Job)>,
+    pub policy: Policy,
     pub faults: Vec<(Duration, usize, Fault)>,
     pub network: Network,
 }
@@ -39,6 +41,7 @@ pub struct Job {
     pub at: Duration,
     /// `None` for any, as in a queue group.
     pub worker: Option<usize>,
+    pub tenant: TenantId,
     pub class: Class,
     pub length: Duration,
     pub timeout: Option<Duration>,
@@ -49,6 +52,8 @@ pub struct Job {
     pub gives_way: GivesWay,
     /// An id for each 512 tokens of the prompt. Equal ids are equal prefixes.
     pub blocks: Vec<u64>,
+    /// Until then its caller sends it again whenever it has ended.
+    pub again_until: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,9 +81,23 @@ pub struct Network {
 
 impl Job {
     pub fn new(at: Duration, length: Duration) -> Self {
-        let (worker, timeout, cancel, fingerprint, blocks) = Default::default();
+        let (worker, tenant, timeout, cancel, fingerprint, blocks, again_until) =
+            Default::default();
         let (class, streams, gives_way) = (LIVE, true, GivesWay::Pausing);
-        Self { at, worker, class, length, timeout, cancel, streams, fingerprint, gives_way, blocks }
+        Self {
+            at,
+            worker,
+            tenant,
+            class,
+            length,
+            timeout,
+            cancel,
+            streams,
+            fingerprint,
+            gives_way,
+            blocks,
+            again_until,
+        }
     }
 
     pub fn row(length: Duration) -> Self {
@@ -95,7 +114,8 @@ impl Scenario {
             max_queue: 4096,
             jobs: Vec::new(),
             callers: None,
-            rows: (0, Job::row(ms(1000))),
+            batches: Vec::new(),
+            policy: Policy::default(),
             faults: Vec::new(),
             network: Network { delay: ms(1), ..Network::default() },
         }
@@ -138,9 +158,8 @@ impl Scenario {
         };
         scenario.jobs = Vec::from_iter((0..count).map(|_| job(&mut random)));
         if random.random_bool(0.3) {
-            scenario.rows = (3 * slots, Job::row(ms(2 * mean)));
-            scenario.rows.1.gives_way =
-                pick(&mut random, &[GivesWay::Pausing, GivesWay::Restarting]);
+            let gives_way = pick(&mut random, &[GivesWay::Pausing, GivesWay::Restarting]);
+            scenario.batches = vec![(3 * slots, Job { gives_way, ..Job::row(ms(2 * mean)) })];
         }
 
         if random.random_bool(0.4) {
@@ -161,6 +180,24 @@ impl Scenario {
             ));
         }
         scenario
+    }
+
+    pub fn with_random_tenants(mut self) -> Self {
+        let mut random = StdRng::seed_from_u64(!self.seed);
+        let tenants = pick(&mut random, &[1, 2, 3, 7]);
+        for job in self.jobs.iter_mut().chain(self.batches.iter_mut().map(|(_, row)| row)) {
+            job.tenant = TenantId(random.random_range(0..tenants));
+        }
+        for tenant in 0..tenants {
+            let limit = pick(&mut random, &[0, 0, 0, 1, 3]) * self.workers.len().div_ceil(4);
+            let rules = Rules {
+                weight: pick(&mut random, &[1.0, 1.0, 4.0, 0.1]),
+                max_concurrency: NonZeroU32::new(limit as u32),
+                tokens_per_minute: NonZeroU64::new(pick(&mut random, &[0, 0, 0, 0, 2000])),
+            };
+            self.policy.listed.insert(TenantId(tenant), rules);
+        }
+        self
     }
 }
 

@@ -16,6 +16,8 @@ use crate::traffic::prefix_of;
 
 /// The workers have met before the scenario begins.
 pub const WARM_UP: Duration = Duration::from_millis(100);
+/// Of each job.
+pub const TOKENS: u64 = 100;
 /// A caller takes this long to miss its worker.
 const SILENCE: Duration = Duration::from_secs(3);
 
@@ -32,7 +34,6 @@ pub struct World {
     random: StdRng,
     agenda: BTreeMap<(Duration, u64), (usize, Step)>,
     count: u64,
-    rows_left: usize,
     /// Arrivals and faults that are still to come.
     pending: usize,
 }
@@ -47,6 +48,10 @@ pub struct Worker {
     timer: Option<Duration>,
     /// The ledger's number for each job that it holds.
     jobs: BTreeMap<JobId, usize>,
+    /// The batch of each placeholder that waits for a slot.
+    placeholders: BTreeMap<JobId, usize>,
+    /// Those that have one.
+    pub fetching: usize,
 }
 
 #[derive(Clone)]
@@ -56,6 +61,8 @@ enum Step {
     Offer(usize, Message),
     Tell(Event),
     Timer,
+    Fetch(JobId, usize),
+    Renew(JobId),
     Begin(JobId),
     Finish(JobId),
     GiveWay(JobId),
@@ -76,7 +83,7 @@ impl World {
                 max_queue: scenario.max_queue,
                 affinity_wait: ms(50),
             };
-            let (paused_until, cut_until, timer, jobs) = Default::default();
+            let (paused_until, cut_until, timer, jobs, placeholders, fetching) = Default::default();
             let (scheduler, is_alive, is_draining, has_engine) =
                 (Scheduler::new(config, epoch), true, false, true);
             Worker {
@@ -88,13 +95,14 @@ impl World {
                 cut_until,
                 timer,
                 jobs,
+                placeholders,
+                fetching,
             }
         });
         let mut world = Self {
             workers: workers.collect(),
             ledger: Ledger::new(&scenario),
             random: StdRng::seed_from_u64(scenario.seed),
-            rows_left: scenario.rows.0,
             scenario,
             epoch,
             now: Duration::ZERO,
@@ -104,7 +112,8 @@ impl World {
             count: 0,
             pending: 0,
         };
-        (0..world.workers.len()).for_each(|at| world.tell(at, Event::Timeout));
+        (0..world.workers.len())
+            .for_each(|at| world.tell(at, Event::Policy(world.scenario.policy.clone())));
         world.scenario.jobs.reverse();
         for _ in 0..world.scenario.callers.unwrap_or(world.scenario.jobs.len()) {
             let job = world.scenario.jobs.pop().unwrap();
@@ -164,7 +173,12 @@ impl World {
         }
         let held = |job| worker.jobs.get(&job).copied();
         match step {
-            Step::Send(number) => self.take(at, number),
+            Step::Send(number) => {
+                let job = self.new_id();
+                self.take(at, job, number);
+            }
+            Step::Renew(job) => _ = self.workers[at].placeholders.remove(&job),
+            Step::Fetch(job, batch) => self.fetch(at, job, batch),
             Step::Parsed(job, arrived) if held(job).is_some() => {
                 self.arrive(at, job, arrived, true)
             }
@@ -188,9 +202,10 @@ impl World {
                 self.tell(at, Event::Began(job, self.ledger.jobs[number].gives_way()));
             }
             Step::Finish(job) if let Some(number) = held(job) => {
-                let time = self.ledger.jobs[number].job.length;
+                let Job { length: time, tenant, .. } = self.ledger.jobs[number].job;
+                self.tell(at, Event::Spent(tenant, TOKENS));
                 self.end(at, job, Outcome::Answered);
-                self.tell(at, Event::Measured { time, tokens: Some(100) });
+                self.tell(at, Event::Measured { time, tokens: Some(TOKENS) });
             }
             Step::GiveWay(job) if let Some(number) = held(job) => self.give_way(at, job, number),
             Step::Cancel(number) => self.cancel(number),
@@ -201,7 +216,7 @@ impl World {
         self.ledger.check(self.now, at, &self.workers);
     }
 
-    fn take(&mut self, at: usize, number: usize) {
+    fn take(&mut self, at: usize, job: JobId, number: usize) {
         let Job { fingerprint, cancel, timeout, .. } = self.ledger.jobs[number].job;
         // The worker answers 409 before the scheduler hears of the job.
         if fingerprint.is_some_and(|it| it != self.scenario.workers[at].fingerprint) {
@@ -211,22 +226,28 @@ impl World {
             self.plan(after, at, Step::Cancel(number));
         }
         self.ledger.taken(self.now, number, at);
-        let job = self.hold(at, number);
+        self.workers[at].jobs.insert(job, number);
         self.arrive(at, job, self.epoch + self.now, !self.ledger.jobs[number].is_row);
     }
 
-    fn hold(&mut self, at: usize, number: usize) -> JobId {
+    fn new_id(&mut self) -> JobId {
         self.count += 1;
-        self.workers[at].jobs.insert(JobId(self.count), number);
         JobId(self.count)
+    }
+
+    fn hold(&mut self, at: usize, number: usize) -> JobId {
+        let job = self.new_id();
+        self.workers[at].jobs.insert(job, number);
+        job
     }
 
     fn arrive(&mut self, at: usize, id: JobId, arrived: Instant, is_movable: bool) {
         let number = self.workers[at].jobs[&id];
         let record = &self.ledger.jobs[number];
-        let Job { class, timeout, streams, fingerprint, ref blocks, .. } = record.job;
+        let Job { tenant, class, timeout, streams, fingerprint, ref blocks, .. } = record.job;
         let movable = Movable { bytes: 100, is_pinned: fingerprint.is_some(), streams };
         let ticket = Ticket {
+            tenant,
             class: Class { is_fresh: class.is_fresh && record.pauses == 0, ..class },
             arrived,
             deadline: timeout.filter(|_| is_movable).map(|timeout| arrived + timeout),
@@ -245,6 +266,14 @@ impl World {
         self.tell(at, Event::Ended(job));
         if let Some(next) = self.scenario.jobs.pop() {
             self.submit(ms(5), next);
+        }
+        self.send_again(number, ms(5));
+    }
+
+    fn send_again(&mut self, number: usize, after: Duration) {
+        let job = &self.ledger.jobs[number].job;
+        if self.now + after < job.again_until {
+            self.submit(after, job.clone());
         }
     }
 
@@ -277,15 +306,30 @@ impl World {
         }
     }
 
+    /// As many placeholders wait for each batch as the worker has slots, or one for a limited tenant.
     fn pull_rows(&mut self, at: usize) {
-        while self.rows_left > 0
-            && self.workers[at].is_alive
-            && self.workers[at].scheduler.holdings().room_for_rows > 0
-        {
-            self.rows_left -= 1;
-            let number = self.ledger.add(self.scenario.rows.1.clone(), true);
-            self.take(at, number);
+        for batch in 0..self.scenario.batches.len() {
+            let ((rows, Job { tenant, .. }), worker) =
+                (&self.scenario.batches[batch], &self.workers[at]);
+            let (tenant, slots) = (*tenant, self.scenario.workers[at].batch_slots.min(*rows));
+            let is_limited = self.scenario.policy.rules(tenant).max_concurrency.is_some();
+            let wanted = if is_limited { slots.min(1) } else { slots };
+            let waiting = worker.placeholders.values().filter(|it| **it == batch).count();
+            for _ in waiting..wanted * usize::from(worker.is_alive && !worker.is_draining) {
+                let job = self.new_id();
+                self.workers[at].placeholders.insert(job, batch);
+                self.tell(at, Event::RowWaits(job, tenant));
+            }
         }
+    }
+
+    fn fetch(&mut self, at: usize, job: JobId, batch: usize) {
+        self.workers[at].fetching -= 1;
+        let (rows, row) = &mut self.scenario.batches[batch];
+        let Some(left) = rows.checked_sub(1) else { return self.tell(at, Event::Ended(job)) };
+        *rows = left;
+        let number = self.ledger.add(row.clone(), true);
+        self.take(at, job, number);
     }
 
     fn strike(&mut self, at: usize, fault: Fault) {
@@ -343,6 +387,14 @@ impl World {
     fn act(&mut self, at: usize, action: Action) {
         let number = |job: JobId| *self.workers[at].jobs.get(&job).expect("a job that it holds");
         match action {
+            Action::Start(job) if let Some(&batch) = self.workers[at].placeholders.get(&job) => {
+                self.workers[at].placeholders.remove(&job);
+                self.workers[at].fetching += 1;
+                self.plan(ms(1), at, Step::Fetch(job, batch));
+            }
+            Action::Refuse(job, _) if self.workers[at].placeholders.contains_key(&job) => {
+                self.plan(ms(1000), at, Step::Renew(job));
+            }
             Action::Start(job) => {
                 let number = number(job);
                 let left = self.ledger.started(self.now, number, at, &self.workers);
@@ -362,6 +414,9 @@ impl World {
                     Refusal::NotGranted => {}
                     Refusal::PeerSilent => self.ledger.given_up(number, at, job),
                     _ => self.ledger.ended(number, at, Outcome::Refused(refusal)),
+                }
+                if let Refusal::OverQuota { retry_after } = refusal {
+                    self.send_again(number, retry_after);
                 }
             }
             Action::Accept(job) => self.ledger.accepted(number(job), at),

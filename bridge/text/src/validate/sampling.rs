@@ -61,6 +61,7 @@ pub(super) fn sampling(model: &Model, job: &Job, rules: &Rules) -> Result<Sampli
         prompt_logprobs: rules.logprobs.filter(|_| rules.echo),
         hidden_states: rules.hidden_states,
         cache_key: job.cache_key().map(str::to_owned),
+        cache_salt: None,
     })
 }
 

@@ -1,19 +1,21 @@
 //! One row, from its delivery to its stored result.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
 use inferry_schemas::{ErrorKind, JobError};
 use inferry_store::line::{self, MAX_ROW_BYTES, Response};
 use inferry_store::{Delivery, Error, Outcome};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::sleep;
 
 use super::Rows;
 use super::run::{self, Stop};
 use super::sources::Source;
+use super::taker::Spot;
 use crate::lock;
+use crate::placement::Place;
 
 /// How often a row is run again after a lost engine or a lost worker.
 const MAX_RERUNS: u32 = 4;
@@ -25,10 +27,8 @@ pub(super) struct Held {
     rows: Arc<Rows>,
     source: Arc<Source>,
     delivery: Delivery,
+    _room: OwnedSemaphorePermit,
 }
-
-/// A row's call on a free slot, until it has the slot or needs none.
-pub(super) struct Claim(Arc<Rows>);
 
 enum Ending {
     Stored,
@@ -41,15 +41,16 @@ impl Held {
         rows: &Arc<Rows>,
         source: &Arc<Source>,
         delivery: Delivery,
+        Spot { place, room }: Spot,
     ) -> Option<impl Future<Output = ()> + use<>> {
         lock(&rows.held).insert((delivery.batch.id().clone(), delivery.row)).then(|| {
-            rows.claims.fetch_add(1, Ordering::Relaxed);
-            let held = Self { rows: Arc::clone(rows), source: Arc::clone(source), delivery };
-            held.serve(Claim(Arc::clone(rows)), Arc::clone(&source.running))
+            let held =
+                Self { rows: Arc::clone(rows), source: Arc::clone(source), delivery, _room: room };
+            held.serve(place, Arc::clone(&source.running))
         })
     }
 
-    async fn serve(self, claim: Claim, running: Arc<()>) {
+    async fn serve(self, place: Place, running: Arc<()>) {
         let keep = async {
             loop {
                 sleep(Delivery::KEEP_EVERY).await;
@@ -57,7 +58,7 @@ impl Held {
             }
         };
         let ending = tokio::select! {
-            ending = self.work(claim, running) => ending,
+            ending = self.work(place, running) => ending,
             never = keep => never,
         };
         match ending {
@@ -71,7 +72,7 @@ impl Held {
         }
     }
 
-    async fn work(&self, claim: Claim, running: Arc<()>) -> Result<Ending, Error> {
+    async fn work(&self, place: Place, running: Arc<()>) -> Result<Ending, Error> {
         let Delivery { batch, row, .. } = &self.delivery;
         // Even on a first delivery: a server that was killed forgets its last acknowledgements.
         if batch.has_result(*row).await? {
@@ -97,7 +98,7 @@ impl Held {
             self.write(|| batch.set_tries(*row, rerun)).await?;
         }
 
-        let job = run::job(&self.rows, &self.delivery, line.clone(), claim);
+        let job = run::job(&self.rows, (&self.source.tenant, &self.delivery), line.clone(), place);
         let outcome = self.source.ended.run_until_cancelled(job).await;
         drop(running);
         match outcome.unwrap_or(Err(Stop::NotNow(Duration::ZERO))) {
@@ -161,13 +162,5 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         lock(&self.rows.held).remove(&(self.delivery.batch.id().clone(), self.delivery.row));
-        self.rows.changed.notify_one();
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.0.claims.fetch_sub(1, Ordering::Relaxed);
-        self.0.changed.notify_one();
     }
 }

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use inferry_api::{Response as _, openai};
-use inferry_schemas::{ErrorKind, JobError, Usage};
+use inferry_schemas::{ErrorKind, JobError, Tenant, Usage};
 use inferry_store::{Delivery, line};
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 use tracing::field::Empty;
 
 use super::Rows;
-use super::row::Claim;
-use crate::intake::Request;
+use crate::intake::{Owner, Request};
 use crate::job::{Ending, Runner, has_given_way};
 use crate::observe::Meter;
+use crate::placement::Place;
 use crate::reply::Folded;
 
 /// A row whose slot a live job took first waits this long for the next, and then goes to another worker.
@@ -34,7 +34,9 @@ impl From<JobError> for Stop {
     fn from(error: JobError) -> Self {
         match error {
             _ if error.is(ErrorKind::WorkerUnavailable) => Self::NotNow(Duration::ZERO),
-            _ if error.is(ErrorKind::Overloaded) => Self::NotNow(OVERLOAD_PAUSE),
+            _ if error.is(ErrorKind::Overloaded) || error.is(ErrorKind::QuotaExceeded) => {
+                Self::NotNow(OVERLOAD_PAUSE)
+            }
             _ => Self::Failed(error),
         }
     }
@@ -43,13 +45,14 @@ impl From<JobError> for Stop {
 /// Returns the body that the gateway would answer the row's request with.
 pub(super) async fn job(
     rows: &Rows,
-    delivery: &Delivery,
+    row: (&Tenant, &Delivery),
     line: Bytes,
-    claim: Claim,
+    place: Place,
 ) -> Result<(Vec<u8>, Usage), Stop> {
-    let (mut claim, mut restarts) = (Some(claim), 0);
+    let (mut place, mut restarts) = (Some(place), 0);
     loop {
-        match attempt(rows, delivery, line.clone(), claim.take(), restarts).await {
+        let place = place.take().unwrap_or_else(|| rows.runner.placement.open());
+        match attempt(rows, row, line.clone(), place, restarts).await {
             Err(Stop::Failed(error)) if has_given_way(&error) => restarts += 1,
             outcome => return outcome,
         }
@@ -58,53 +61,58 @@ pub(super) async fn job(
 
 async fn attempt(
     rows: &Rows,
-    delivery: &Delivery,
+    (tenant, delivery): (&Tenant, &Delivery),
     line: Bytes,
-    claim: Option<Claim>,
+    mut place: Place,
     restarts: u8,
 ) -> Result<(Vec<u8>, Usage), Stop> {
     let (runner, batch, row) = (&*rows.runner, delivery.batch.id(), delivery.row.number);
-    let model = Arc::clone(&runner.model);
-    let (kind, request, response) = json_work(runner, line.len(), move || {
+    let (model, owner) = (Arc::clone(&runner.model), Owner::admit(runner, tenant.clone()));
+    let (kind, request, response) = json_work(runner, tenant, line.len(), move || {
         let line::Request { kind, body, .. } = line::Request::parse(&line)?;
         let created = jiff::Timestamp::now().as_second().unsigned_abs();
         let parsed = openai::request(kind, body, created)?;
-        Ok((kind, Request::of_row(&model, kind, parsed.job, restarts), parsed.response))
+        let request =
+            owner.and_then(|it| Request::of_row(&model, (kind, it), parsed.job, restarts));
+        Ok((kind, request, parsed.response))
     })
     .await?;
 
-    let span = tracing::error_span!("job", kind = kind.as_str(), %batch, row, id = Empty);
+    let span = tracing::error_span!("job", kind = kind.as_str(), tenant = tenant.as_str(), %batch, row, id = Empty);
     let (folded, answer) = Folded::new();
-    let reply = runner.replies.open_row(folded, Meter::of_row(&runner.counts, kind));
+    let reply = runner.replies.open_row(folded, Meter::of_row(&runner.counts, kind, tenant));
     let mut watch = runner.replies.watch(Arc::clone(&reply), Instant::now());
     let running = async {
-        let (request, mut place) = (request?, runner.placement.open());
+        let request = request?;
         // One that has started again stays, since only this worker knows how often it has.
         let turn = tokio::select! {
             turn = Box::pin(runner.wait(&request, &mut place, &mut watch)) => turn?,
             () = sleep(SLOT_WAIT), if restarts == 0 => return Ok(Ending::Moved),
             () = rows.draining.cancelled() => return Ok(Ending::Moved),
         };
-        drop(claim);
         runner.take_turn(request, turn, place, &mut watch).await
     };
     let outcome = match running.instrument(span.clone()).await {
         Ok(Ending::Moved) => return Err(Stop::NotNow(Duration::ZERO)),
         Ok(Ending::Done(usage)) => Ok(usage),
-        Err(error) if has_given_way(&error) => return Err(Stop::Failed(error)),
+        Err(error) if has_given_way(&error) => {
+            reply.meter.abandon(&error.kind);
+            return Err(Stop::Failed(error));
+        }
         Err(error) => Err(error),
     };
     let usage = reply.close(outcome).instrument(span).await?;
 
     let lost = |_| JobError::new(ErrorKind::Internal, "the row's answer was lost");
     let (answer, bytes) = answer.await.map_err(lost)?;
-    Ok((json_work(runner, bytes, move || response.whole(&answer)).await?, usage))
+    Ok((json_work(runner, tenant, bytes, move || response.whole(&answer)).await?, usage))
 }
 
 async fn json_work<T: Send + 'static>(
     runner: &Runner,
+    tenant: &Tenant,
     bytes: usize,
     work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
 ) -> Result<T, JobError> {
-    if bytes < SMALL_JSON_BYTES { work() } else { runner.lanes.rows.run(work).await }
+    if bytes < SMALL_JSON_BYTES { work() } else { runner.lanes.rows.run(tenant, work).await }
 }

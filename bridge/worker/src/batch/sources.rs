@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use inferry_schemas::Tenant;
 use inferry_store::{BatchId, Error, Info, Queue, Store};
 use jiff::Timestamp;
 use tokio::sync::Notify;
@@ -37,6 +38,7 @@ pub(crate) struct Sources {
 
 pub(super) struct Source {
     pub queue: Queue,
+    pub tenant: Tenant,
     /// Fires when the batch is cancelled or deleted.
     pub ended: CancellationToken,
     /// Has a clone for each of its rows that has a slot here, or is about to.
@@ -44,6 +46,15 @@ pub(super) struct Source {
     /// A batch may be deleted and made again.
     created: Timestamp,
     state: Mutex<State>,
+}
+
+/// The batch that a tenant's next rows come from.
+pub(super) struct Turn {
+    pub source: Arc<Source>,
+    /// How many of its batches are ready.
+    pub among: usize,
+    /// None of them had a row when it was last asked.
+    pub is_doubtful: bool,
 }
 
 struct State {
@@ -73,8 +84,8 @@ impl Source {
 }
 
 impl Sources {
-    pub fn any_awake(&self) -> bool {
-        !lock(&self.awake).is_empty()
+    pub fn any_awake(&self, tenant: &Tenant) -> bool {
+        lock(&self.awake).values().any(|source| source.tenant == *tenant)
     }
 
     /// The rows that no worker has finished. `None` if JetStream does not tell in time.
@@ -86,19 +97,21 @@ impl Sources {
         timeout(BACKLOG_PATIENCE, sum).await.ok()?.ok()
     }
 
-    /// The batch with the fewest rows here, and its part of the `room`. So batches share the slots
-    /// evenly, however long their rows take.
-    pub(super) fn next(&self, room: usize) -> Option<(Arc<Source>, usize)> {
+    /// The tenant's batch with the fewest rows here. So its batches share its slots evenly, however
+    /// long their rows take.
+    pub(super) fn next(&self, tenant: &Tenant) -> Option<Turn> {
         let awake = lock(&self.awake);
-        let ready: Vec<_> = (awake.values())
+        let ready: Vec<_> = (awake.values().filter(|source| source.tenant == *tenant))
             .filter_map(|source| {
                 let State { last_take, was_empty, .. } = *lock(&source.state);
                 let is_ready = !was_empty || last_take.elapsed() >= EMPTY_PAUSE;
-                is_ready.then(|| ((Arc::strong_count(&source.running), last_take), source))
+                is_ready
+                    .then(|| ((Arc::strong_count(&source.running), last_take), source, was_empty))
             })
             .collect();
-        let (_, source) = ready.iter().min_by_key(|(order, _)| order).filter(|_| room > 0)?;
-        Some((Arc::clone(source), room.div_ceil(ready.len())))
+        let (_, source, _) = ready.iter().min_by_key(|(order, ..)| order)?;
+        let is_doubtful = ready.iter().all(|&(.., was_empty)| was_empty);
+        Some(Turn { source: Arc::clone(source), among: ready.len(), is_doubtful })
     }
 
     /// Until it answers a check. Waiting for a stream that is down would hold up the others.
@@ -122,6 +135,7 @@ impl Sources {
         let now = Instant::now();
         let new = || Source {
             queue: info.batch.queue(model),
+            tenant: info.manifest.tenant(),
             ended: CancellationToken::new(),
             running: Arc::default(),
             created: info.created,
@@ -166,7 +180,11 @@ pub(super) async fn watch(rows: Arc<Rows>, store: Store) {
 }
 
 /// Returns what went wrong with which batch.
-async fn update(rows: &Rows, store: &Store, batches: Vec<Info>) -> BTreeSet<(BatchId, String)> {
+async fn update(
+    rows: &Arc<Rows>,
+    store: &Store,
+    batches: Vec<Info>,
+) -> BTreeSet<(BatchId, String)> {
     let mut unlisted: BTreeSet<_> = lock(&rows.sources.all).keys().cloned().collect();
     batches.iter().for_each(|info| _ = unlisted.remove(info.batch.id()));
     for id in unlisted {
@@ -190,7 +208,7 @@ async fn update(rows: &Rows, store: &Store, batches: Vec<Info>) -> BTreeSet<(Bat
         .await
 }
 
-async fn check(rows: &Rows, info: &Info) -> Result<(), Error> {
+async fn check(rows: &Arc<Rows>, info: &Info) -> Result<(), Error> {
     let (sources, id) = (&rows.sources, info.batch.id());
     if info.has_expired() {
         sources.end(id);
@@ -215,9 +233,9 @@ async fn check(rows: &Rows, info: &Info) -> Result<(), Error> {
     drop(state);
     if !has_work {
         lock(&sources.awake).remove(id);
-    } else if lock(&sources.awake).insert(id.clone(), source).is_none() {
+    } else if lock(&sources.awake).insert(id.clone(), Arc::clone(&source)).is_none() {
         tracing::info!(batch = %id, "taking rows");
-        rows.changed.notify_one();
+        rows.wake(&source.tenant);
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! What the worker listens to, and where each message goes. Nothing here waits.
 
 mod arrival;
+mod owner;
 mod prefix;
 mod request;
 mod tokenizer;
@@ -17,6 +18,7 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 use tokio_util::task::TaskTracker;
 
 use arrival::Arrival;
+pub(crate) use owner::{Owner, named_tenant};
 pub(crate) use request::Request;
 pub(crate) use uploads::Uploads;
 
@@ -109,6 +111,7 @@ impl Intake {
                 _ = self.ticks.tick() => {
                     replies.tick();
                     self.uploads.expire();
+                    self.runner.counts.tenants.records.iter().for_each(|it| it.tick(false));
                 }
                 Some(message) = self.control.next() => replies.deliver(message, &self.runner.counts),
                 Some(message) = self.inquiries.next() => self.discovery.answer(&message),
@@ -135,15 +138,17 @@ impl Intake {
 
     fn route(&self, message: Message) {
         let Some(mut message) = self.uploads.join(&self.bus, message) else { return };
-        let runner = Arc::clone(&self.runner);
+        let (runner, tenant) = (Arc::clone(&self.runner), owner::tenant(&message));
         let service = self.services.iter().find(|(subject, _)| **subject == *message.subject);
         let arrival = match service.map(|(_, service)| *service) {
-            Some(Service::Job(kind)) => Arrival::new(kind, message, None),
+            Some(Service::Job(kind)) => Arrival { kind, message, tenant, offer: None },
             Some(Service::Tokenizer(query)) => {
-                return drop(self.jobs.spawn(tokenizer::serve(runner, query, message)));
+                return drop(self.jobs.spawn(tokenizer::serve(runner, query, message, tenant)));
             }
             None => match handover::read(&self.bus, &mut message) {
-                Some(FromPeer::Job(kind, offer)) => Arrival::new(kind, message, Some(offer)),
+                Some(FromPeer::Job(kind, offer)) => {
+                    Arrival { kind, message, tenant, offer: Some(offer) }
+                }
                 Some(FromPeer::Control) => return runner.replies.deliver(message, &runner.counts),
                 None => return,
             },

@@ -4,9 +4,12 @@ use inferry_affinity::{PrefixHasher, PrefixHashes};
 use inferry_scheduler::MIN_PREFIX_BYTES;
 use inferry_schemas::{Content, Job, Message, PromptItem};
 
-/// `None` for a prompt that is too short to look for.
-pub(super) fn of(job: &Job) -> Option<PrefixHashes> {
+/// `None` for a prompt that is too short to look for. With a `salt` it is like no other tenant's,
+/// or where it goes would tell whether that one had sent it.
+pub(super) fn of(job: &Job, salt: Option<&str>) -> Option<PrefixHashes> {
     let mut hasher = PrefixHasher::default();
+    let salt = salt.map(|salt| format!("\0{salt}\0")).unwrap_or_default();
+    hasher.write(salt.as_bytes());
     // Templates put the tools at the start.
     job.tools.iter().flatten().for_each(|tool| hasher.write(tool.to_string().as_bytes()));
     job.messages.iter().flatten().for_each(|message| write_message(message, &mut hasher));
@@ -15,7 +18,7 @@ pub(super) fn of(job: &Job) -> Option<PrefixHashes> {
         Some(PromptItem::TokenIds(ids)) => hasher.write_ids(ids),
         _ => {}
     }
-    let prefix = hasher.finish(job.cache_key());
+    let prefix = hasher.finish(job.cache_key().map(|key| salt + key).as_deref());
     (prefix.worth(prefix.marks.len(), prefix.key.is_some()) >= MIN_PREFIX_BYTES).then_some(prefix)
 }
 

@@ -10,8 +10,9 @@ use inferry_schemas::{Job, JobError, JobKind, PromptItem};
 use inferry_text::{Checked, Model, Plan, invalid, whole_in};
 use tokio::time::Instant;
 
-use super::prefix;
+use super::{Owner, prefix};
 use crate::observe::Asked;
+use crate::placement::tenant_id;
 
 const MAX_JOB_ID_BYTES: usize = 256;
 /// How often a row that can't go on from its tokens starts again, to give way.
@@ -23,6 +24,7 @@ const BYTES_PER_VALUE: usize = 16;
 
 pub(crate) struct Request {
     pub kind: JobKind,
+    pub owner: Owner,
     pub id: String,
     pub timeout: Option<Duration>,
     pub lease: Option<Duration>,
@@ -41,16 +43,18 @@ pub(crate) struct Request {
 impl Request {
     pub fn of_message(
         model: &Model,
-        kind: JobKind,
+        (kind, owner): (JobKind, Owner),
         message: Message,
         streams: bool,
         has_peers: bool,
     ) -> Result<Box<Self>, JobError> {
         let job = Job::from_json(&message.payload)?;
         let (bytes, is_pinned) = (message.payload.len(), job.fingerprint.is_some());
-        let (is_dense, prefix) =
-            (is_dense(&message.payload, &job), has_peers.then(|| prefix::of(&job)));
-        let mut request = Self::new(model, kind, job)?;
+        let (is_dense, prefix) = (
+            is_dense(&message.payload, &job),
+            has_peers.then(|| prefix::of(&job, owner.cache_salt())),
+        );
+        let mut request = Self::new(model, kind, owner, job)?;
         (request.message, request.prefix) = (Some(message), prefix.flatten());
         request.movable = Some(Movable { bytes, is_pinned, streams });
         request.job.take_if(|_| is_dense);
@@ -59,23 +63,24 @@ impl Request {
 
     pub fn of_row(
         model: &Model,
-        kind: JobKind,
+        (kind, owner): (JobKind, Owner),
         job: Job,
         restarts: u8,
     ) -> Result<Box<Self>, JobError> {
-        let mut request = Self::new(model, kind, job)?;
+        let mut request = Self::new(model, kind, owner, job)?;
         (request.class.is_spare, request.class.is_fresh) = (true, restarts == 0);
         request.may_restart = restarts < MAX_RESTARTS;
         Ok(request)
     }
 
-    fn new(model: &Model, kind: JobKind, job: Job) -> Result<Box<Self>, JobError> {
+    fn new(model: &Model, kind: JobKind, owner: Owner, job: Job) -> Result<Box<Self>, JobError> {
         let asked = Asked::of(&job);
         // An answer that had started has both of these, even if it has no token yet.
         let is_continuation = asked.resumes || (job.job_id.is_some() && job.fingerprint.is_some());
         let priority = job.priority.unwrap_or(0);
         Ok(Box::new(Self {
             kind,
+            owner,
             id: id(&job, kind)?,
             lease: duration("lease_ms", job.lease_ms)?,
             timeout: duration("timeout_ms", job.timeout_ms)?,
@@ -92,13 +97,24 @@ impl Request {
 
     pub fn ticket(&self, arrived: Instant) -> Ticket {
         Ticket {
-            class: self.class,
-            arrived: arrived.into_std(),
             deadline: self.movable.and(self.timeout).map(|timeout| (arrived + timeout).into_std()),
-            max_tokens: self.checked.max_tokens,
-            is_row: self.message.is_none(),
             movable: self.movable,
             prefix: self.prefix.clone(),
+            ..self.bound_ticket(arrived)
+        }
+    }
+
+    /// For a further slot at this worker.
+    pub fn bound_ticket(&self, arrived: Instant) -> Ticket {
+        Ticket {
+            tenant: tenant_id(self.owner.tenant.as_str()),
+            class: self.class,
+            arrived: arrived.into_std(),
+            deadline: None,
+            max_tokens: self.checked.max_tokens,
+            is_row: self.message.is_none(),
+            movable: None,
+            prefix: None,
         }
     }
 
@@ -107,7 +123,7 @@ impl Request {
         let body = self.message.as_ref().map_or(&[][..], |message| &message.payload);
         let mut job = self.job.map_or_else(|| Job::from_json(body), Ok)?;
         job.job_id = Some(self.id);
-        self.checked.plan(model, &job)
+        Ok(self.checked.plan(model, &job)?.with_cache_salt(self.owner.cache_salt()))
     }
 }
 

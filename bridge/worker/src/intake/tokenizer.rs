@@ -4,18 +4,26 @@ use std::sync::Arc;
 
 use async_nats::{HeaderMap, Message};
 use bytes::Bytes;
-use inferry_schemas::{Detokenize, ErrorKind, Job, JobError, Part, Tokenize, TokenizerQuery};
+use inferry_schemas::{
+    Detokenize, ErrorKind, Job, JobError, Part, Tenant, Tokenize, TokenizerQuery,
+};
 use inferry_text::Model;
 
+use super::Owner;
 use crate::job::Runner;
 use crate::reply::{Caller, max_frame_bytes};
 
 /// Its parts are sent without a pause, and a server drops a reader that is 64 MiB behind.
 const MAX_REPLY_BYTES: usize = Job::MAX_BYTES;
 
-pub(super) async fn serve(runner: Arc<Runner>, query: TokenizerQuery, message: Message) {
+pub(super) async fn serve(
+    runner: Arc<Runner>,
+    query: TokenizerQuery,
+    message: Message,
+    tenant: Result<Tenant, JobError>,
+) {
     let Some(caller) = Caller::of(&message, &runner.replies.bus) else { return };
-    if let Err(error) = answer(&runner, query, message.payload, &caller).await {
+    if let Err(error) = answer(&runner, query, message.payload, tenant, &caller).await {
         let _ = caller.publish_error(0, &error).await;
     }
 }
@@ -24,10 +32,13 @@ async fn answer(
     runner: &Runner,
     query: TokenizerQuery,
     body: Bytes,
+    tenant: Result<Tenant, JobError>,
     caller: &Caller,
 ) -> Result<(), JobError> {
-    let (_room, model) = (runner.lanes.admit(body.len())?, Arc::clone(&runner.model));
-    let reply = runner.lanes.for_body(body.len()).run(move || reply(&model, query, &body)).await?;
+    let Owner { tenant, .. } = Owner::admit(runner, tenant?)?;
+    let (_room, model) = (runner.lanes.admit(&tenant, body.len())?, Arc::clone(&runner.model));
+    let reply =
+        runner.lanes.for_body(body.len()).run(&tenant, move || reply(&model, query, &body)).await?;
 
     let (total, size) = (reply.len(), max_frame_bytes(&caller.nats).max(1));
     if total <= size {

@@ -7,24 +7,28 @@ use std::time::Duration;
 use async_nats::{HeaderMap, Message};
 use bytes::Bytes;
 use inferry_schemas::{ErrorKind, Job, JobError, Part};
+use inferry_tenants::{Budget, Share};
 use inferry_text::invalid;
 use tokio::time::Instant;
 
+use super::owner;
 use crate::bus::{Bus, header, last_token, new_secret};
 use crate::lock;
 use crate::reply::{Caller, overloaded};
 
 /// A continued job carries its tokens as well.
 const MAX_JOINED_BYTES: usize = Job::MAX_BYTES + (8 << 20);
-/// All unfinished uploads, each at its whole size.
+/// A tenant's unfinished uploads, each at its whole size.
 const MAX_HELD_BYTES: usize = 256 << 20;
 const MAX_UPLOADS: usize = 1024;
 /// An upload is dropped once it has had no part for this long, or has taken that long in all.
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 const MAX_TIME: Duration = Duration::from_secs(120);
 
-#[derive(Default)]
-pub(crate) struct Uploads(Mutex<HashMap<String, Upload>>);
+pub(crate) struct Uploads {
+    by_secret: Mutex<HashMap<String, Upload>>,
+    budget: Budget,
+}
 
 struct Upload {
     /// Without its payload. Its subject and headers are the whole message's.
@@ -33,6 +37,7 @@ struct Upload {
     total: usize,
     began: Instant,
     last_part: Instant,
+    _room: Share,
 }
 
 enum Progress {
@@ -42,12 +47,16 @@ enum Progress {
 }
 
 impl Uploads {
+    pub fn new() -> Self {
+        Self { by_secret: Mutex::default(), budget: Budget::new(MAX_HELD_BYTES) }
+    }
+
     pub fn held_bytes(&self) -> usize {
-        lock(&self.0).values().map(Upload::cost).sum()
+        self.budget.used()
     }
 
     pub fn expire(&self) {
-        lock(&self.0).retain(|_, upload| {
+        lock(&self.by_secret).retain(|_, upload| {
             upload.last_part.elapsed() < MAX_PAUSE && upload.began.elapsed() < MAX_TIME
         });
     }
@@ -82,11 +91,11 @@ impl Uploads {
     }
 
     fn add(&self, part: Part, mut message: Message) -> Result<Progress, JobError> {
-        let (bytes, reply) = (std::mem::take(&mut message.payload), message.reply.take());
+        let (bytes, reply) = (std::mem::take(&mut message.payload), message.reply.clone());
         message.length = message.length.saturating_sub(bytes.len());
         let (secret, mut upload) = match part.offset {
             0 => (new_secret(), self.begin(part.total, message)?),
-            _ => lock(&self.0).remove_entry(last_token(&message)).ok_or_else(|| {
+            _ => lock(&self.by_secret).remove_entry(last_token(&message)).ok_or_else(|| {
                 let message = "the upload is unknown here, or has expired: send the job again";
                 JobError::new(ErrorKind::LeaseLapsed, message)
             })?,
@@ -103,7 +112,7 @@ impl Uploads {
             return Ok(Progress::Whole(Box::new(whole)));
         }
         upload.last_part = Instant::now();
-        lock(&self.0).insert(secret.clone(), upload);
+        lock(&self.by_secret).insert(secret.clone(), upload);
         Ok(Progress::Unfinished(secret))
     }
 
@@ -111,22 +120,11 @@ impl Uploads {
         if total > MAX_JOINED_BYTES {
             return Err(too_large(total));
         }
-        let now = Instant::now();
-        let mut upload = Upload { first, body: Vec::new(), total, began: now, last_part: now };
-        if self.held_bytes() + upload.cost() > MAX_HELD_BYTES {
-            return Err(overloaded(
-                "the worker is taking too many large jobs at once: retry",
-                None,
-            ));
-        }
-        upload.body.reserve_exact(total);
-        Ok(upload)
-    }
-}
-
-impl Upload {
-    fn cost(&self) -> usize {
-        (self.total + self.first.length).max(MAX_HELD_BYTES / MAX_UPLOADS)
+        let cost = (total + first.length).max(MAX_HELD_BYTES / MAX_UPLOADS);
+        let full = || overloaded("the worker is taking too many large jobs at once: retry", None);
+        let _room = self.budget.take(&owner::tenant(&first)?, cost).ok_or_else(full)?;
+        let (body, now) = (Vec::with_capacity(total), Instant::now());
+        Ok(Upload { first, body, total, began: now, last_part: now, _room })
     }
 }
 

@@ -37,9 +37,17 @@ impl Call {
             // It ended in an earlier attempt.
             return Ok(choice.usage());
         }
-        let trace = self.reply.meter.trace();
+        let (meter, mut cached) = (&self.reply.meter, 0);
+        meter.note_call(&self.plan);
+        let trace = meter.trace();
         let steps = generate(Generation { trace, ..self.plan.generation(self.index) });
         let mut steps = Abortable::new(steps, cancel);
+        let mut note_cached = |choice: &Choice| {
+            if let more @ 1.. = choice.usage().cached_tokens - cached {
+                cached += more;
+                meter.note_cached(more);
+            }
+        };
         loop {
             // Boxed, so that all streams use the same few bytes for this. Their own have left the
             // CPU's cache since their last token.
@@ -53,6 +61,7 @@ impl Call {
                         self.reply.note_progress().await;
                     }
                     choice.accept(step)?;
+                    note_cached(&choice);
                 }
                 Some(Err(error)) => return Err(self.job_error(&error, &choice)),
                 None if steps.is_aborted() => choice.cancel(),
@@ -64,6 +73,7 @@ impl Call {
         }
         if choice.engine_ends_too() {
             let _ = tokio::time::timeout(CLOSING_TIME, read_closing(steps, &mut choice)).await;
+            note_cached(&choice);
         }
         Ok(choice.usage())
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{AbortHandle, Fuse, FusedFuture};
-use inferry_scheduler::{GivesWay, Ticket};
+use inferry_scheduler::{Class, GivesWay, Ticket};
 use inferry_schemas::{ErrorKind, JobError, Usage};
 use inferry_text::Plan;
 use tokio::task::JoinSet;
@@ -16,8 +16,13 @@ use super::{Runner, spare};
 use crate::placement::Place;
 use crate::reply::Watch;
 
-/// A choice's counts, and its slot if the job may keep that.
+/// A choice's counts, and a live one's slot.
 type Finished = (Result<Usage, JobError>, Option<Place>);
+
+enum Change {
+    Slot(Place),
+    Ended(Option<Place>),
+}
 
 pub(super) struct Choices<'a> {
     runner: &'a Runner,
@@ -85,20 +90,28 @@ impl<'a> Choices<'a> {
                 }
                 next_slot.set(Box::pin(self.runner.placement.slot(ticket)).fuse());
             }
-            let usable_slot = async {
+            let change = async {
                 let is_running = !self.running.is_empty();
                 tokio::select! {
                     biased;
-                    slot = &mut next_slot => slot.map(Some),
+                    slot = &mut next_slot => slot.map(Change::Slot),
                     freed = next_finished(&mut self.running, &mut self.usage), if is_running => {
-                        // A live job keeps the slot that it was admitted with. It queues for any other.
-                        Ok(freed?.filter(|_| self.running.is_empty()))
+                        freed.map(Change::Ended)
                     }
                 }
             };
-            match self.watch.unless_cancelled(usable_slot).await? {
+            match self.watch.unless_cancelled(change).await? {
                 None => break,
-                Some(Some(slot)) if self.has_unstarted() => self.start(slot),
+                Some(Change::Slot(slot)) => self.start(slot),
+                // A live job that has begun goes on before its tenant's others, but no other's.
+                // So it queues before it lets its last slot go.
+                Some(Change::Ended(Some(_last)))
+                    if self.running.is_empty() && self.has_unstarted() =>
+                {
+                    let class = Class { is_fresh: false, ..self.ticket.class };
+                    let slot = self.runner.placement.slot(Ticket { class, ..self.ticket.clone() });
+                    next_slot.set(Box::pin(slot).fuse());
+                }
                 Some(_) => {}
             }
         }

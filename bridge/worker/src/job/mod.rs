@@ -12,6 +12,7 @@ use std::time::Duration;
 use inferry_engine::Engine;
 use inferry_scheduler::{GivesWay, Ticket};
 use inferry_schemas::{ErrorKind, Event, JobError, Start, Usage};
+use inferry_tenants::CurrentPolicy;
 use inferry_text::{Model, Plan};
 use tokio::time::{Instant, sleep};
 
@@ -34,6 +35,7 @@ pub(crate) struct Runner {
     pub engine: Arc<dyn Engine>,
     pub lanes: Lanes,
     pub placement: Placement,
+    pub policy: CurrentPolicy,
     pub replies: Replies,
     pub counts: Arc<Counts>,
 }
@@ -70,8 +72,7 @@ impl Runner {
         let (reply, id) = (Arc::clone(watch.reply()), request.id.clone());
         let (class, may_restart) = (request.class, request.may_restart);
         // From here on the job is bound to this worker.
-        let ticket = request.ticket(watch.arrived());
-        let ticket = Ticket { deadline: None, movable: None, prefix: None, ..ticket };
+        let ticket = request.bound_ticket(watch.arrived());
         let mut slot = (turn == Turn::Here).then_some(place);
         let plan = Arc::new(Box::pin(self.plan(request, &ticket, &mut slot, watch)).await?);
         reply.excuse(watch.arrived().elapsed());
@@ -109,7 +110,8 @@ impl Runner {
         let lane = bytes.map_or(&self.lanes.rows, |bytes| self.lanes.for_body(bytes));
         let (model, is_large) =
             (Arc::clone(&self.model), bytes.is_some_and(|it| it > SMALL_JOB_BYTES));
-        let mut planning = pin!(lane.run(move || request.plan(&model)));
+        let tenant = request.owner.tenant.clone();
+        let mut planning = pin!(lane.run(&tenant, move || request.plan(&model)));
         let Some(place) = slot else { return watch.through_cancel(planning).await };
         let with_slot = async {
             tokio::select! {
@@ -124,7 +126,7 @@ impl Runner {
         }
         *slot = None;
         // No queue counts it now.
-        let _room = bytes.map(|bytes| self.lanes.admit(bytes)).transpose()?;
+        let _room = bytes.map(|bytes| self.lanes.admit(&tenant, bytes)).transpose()?;
         let plan = watch.through_cancel(planning).await?;
         *slot = watch.unless_cancelled(self.placement.slot(ticket.clone())).await?;
         Ok(plan)

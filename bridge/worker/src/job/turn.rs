@@ -26,15 +26,15 @@ impl Runner {
         place: &mut Place,
         watch: &mut Watch,
     ) -> Result<Turn, JobError> {
-        watch.reply().meter.note_parsed(&request.asked, &request.id);
+        watch.reply().meter.note_parsed(&request.asked, &request.id, !request.class.is_fresh);
         watch.reply().presence.set_lease(request.lease);
         watch.set_timeout(request.timeout);
         loop {
             // It leaves the queue meanwhile, and comes back as old as it is.
             if watch.doubts_caller() {
                 *place = self.placement.open();
-                let _room =
-                    self.lanes.admit(request.message.as_ref().map_or(0, |it| it.payload.len()))?;
+                let bytes = request.message.as_ref().map_or(0, |it| it.payload.len());
+                let _room = self.lanes.admit(&request.owner.tenant, bytes)?;
                 if watch.confirm_caller().await?.is_none() {
                     return Ok(Turn::Cancelled);
                 }
@@ -69,7 +69,8 @@ impl Runner {
         let sending = async {
             if let Some(message) = &request.message {
                 let caller = reply.address().await;
-                handover::send(bus, &subject, offer, (request.kind, message), &caller).await;
+                let job = (request.kind, &request.owner.tenant, message);
+                handover::send(bus, &subject, offer, job, &caller).await;
             }
             place.next().await
         };

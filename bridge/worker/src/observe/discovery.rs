@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::Gauges;
 use crate::bus::Bus;
+use crate::intake::named_tenant;
 use crate::reply::Caller;
 use crate::{QUEUE_GROUP, lock};
 
@@ -58,10 +59,18 @@ impl Discovery {
     }
 
     pub fn answer(&self, inquiry: &async_nats::Message) {
-        if let Some(asker) = Caller::of(inquiry, &self.bus) {
+        if let Some(asker) = Caller::of(inquiry, &self.bus).filter(|_| self.is_for(inquiry)) {
             let body = self.describe(&inquiry.subject).to_string();
             self.bus.in_background(async move { asker.publish(body.into(), None).await });
         }
+    }
+
+    /// A model is not listed to a tenant that may not use it. An operator names no tenant.
+    fn is_for(&self, inquiry: &async_nats::Message) -> bool {
+        let (policy, model) = (self.gauges.counts.tenants.policy.get(), &self.served.model);
+        let is_allowed = |tenant| policy.check_model(&tenant, model).is_ok();
+        inquiry.subject.starts_with("$SRV.")
+            || named_tenant(inquiry).is_ok_and(|tenant| tenant.is_none_or(is_allowed))
     }
 
     fn describe(&self, subject: &str) -> Value {

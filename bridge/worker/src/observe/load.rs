@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Counts;
+use super::{Counts, TenantLoad};
 use crate::batch::Sources;
 use crate::bus::Bus;
 use crate::intake::Uploads;
@@ -33,6 +33,10 @@ pub struct Load {
     /// By kind.
     pub errors: BTreeMap<String, u64>,
     pub engines: Vec<EngineLoad>,
+    /// A digest of its policy's rules, or `none`.
+    pub policy: Option<String>,
+    /// By the label that each has in the metrics.
+    pub tenants: BTreeMap<String, TenantLoad>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -79,6 +83,8 @@ impl Gauges {
             completion_tokens: self.counts.completion_tokens.get(),
             errors: self.counts.errors(),
             engines: engines.collect(),
+            policy: Some(self.counts.tenants.policy.get().digest()),
+            tenants: self.counts.tenants.load(),
         }
     }
 }

@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use inferry_schemas::{Event, FinishReason, Job, JobError, JobKind, TraceContext, Usage};
+use inferry_schemas::{Event, FinishReason, Job, JobError, JobKind, Tenant, TraceContext, Usage};
 use inferry_telemetry::{Span, SpanKind};
+use inferry_text::Plan;
 use tokio::time::Instant;
 
 use super::Counts;
+use super::tenants::Account;
 use crate::lock;
 
 pub(crate) struct Meter {
@@ -18,6 +20,8 @@ pub(crate) struct Meter {
 
 #[derive(Default)]
 struct State {
+    /// `None` once the job has ended.
+    account: Option<Box<Account>>,
     span: Span,
     /// What the job does before its `start`.
     step: Span,
@@ -81,6 +85,7 @@ impl Meter {
     pub fn new(
         counts: &Arc<Counts>,
         kind: JobKind,
+        tenant: &Tenant,
         arrived: Instant,
         parent: Option<TraceContext>,
     ) -> Self {
@@ -92,15 +97,19 @@ impl Meter {
         span.set("gen_ai.provider.name", "inferry");
         span.set_text("gen_ai.request.model", model);
         span.set_text("inferry.worker", &counts.worker);
-        let counts = Arc::clone(counts);
+        span.set_text("inferry.tenant", tenant.as_str());
+        let (counts, account) =
+            (Arc::clone(counts), Account::open(&counts.tenants, tenant.clone()));
         counts.waiting.inc();
-        let state = State { step: span.child("queue"), span, is_waiting: true, ..State::default() };
+        account.waiting().inc();
+        let (step, account) = (span.child("queue"), Some(Box::new(account)));
+        let state = State { account, step, span, is_waiting: true, ..State::default() };
         Self { counts, kind, arrived, state: state.into() }
     }
 
     /// A batch's row counts as backlog, and not as a job that waits.
-    pub fn of_row(counts: &Arc<Counts>, kind: JobKind) -> Self {
-        let meter = Self::new(counts, kind, Instant::now(), None);
+    pub fn of_row(counts: &Arc<Counts>, kind: JobKind, tenant: &Tenant) -> Self {
+        let meter = Self::new(counts, kind, tenant, Instant::now(), None);
         meter.stop_waiting(&mut lock(&meter.state));
         meter
     }
@@ -110,10 +119,11 @@ impl Meter {
         lock(&self.state).span.context().cloned()
     }
 
-    pub fn note_parsed(&self, job: &Asked, id: &str) {
+    pub fn note_parsed(&self, job: &Asked, id: &str, is_continuation: bool) {
         tracing::Span::current().record("id", id);
         let state = &mut *lock(&self.state);
         state.is_continuation = job.resumes;
+        state.bill(|it| (it.record.job_id, it.is_continuation) = (id.to_owned(), is_continuation));
         let span = &mut state.span;
         span.set_text("gen_ai.response.id", id);
         span.set_some("gen_ai.request.max_tokens", job.max_tokens);
@@ -133,6 +143,14 @@ impl Meter {
         state.step = state.span.child("prepare");
     }
 
+    pub fn note_call(&self, plan: &Plan) {
+        lock(&self.state).bill(|it| it.note_call(plan.prompt_tokens(), plan.resumed_tokens()));
+    }
+
+    pub fn note_cached(&self, tokens: u64) {
+        lock(&self.state).bill(|account| account.note_cached(tokens));
+    }
+
     /// This is on every token's way: it looks nothing up, and reads no clock.
     pub fn note(&self, event: &Event, now: Instant) {
         let (state, counts) = (&mut *lock(&self.state), &*self.counts);
@@ -142,6 +160,7 @@ impl Meter {
                 self.stop_waiting(state);
                 state.step = Span::default();
                 counts.queue_time.observe(seconds(self.arrived));
+                state.bill(|account| account.note_start(now - self.arrived));
                 counts.continuations.inc_by(state.is_continuation.into());
                 state.span.set_text("gen_ai.response.model", &start.model);
             }
@@ -160,8 +179,11 @@ impl Meter {
                     counts.token_gap.observe(seconds(last));
                 } else if !std::mem::replace(&mut state.has_token, true) {
                     counts.first_token.observe(seconds(self.arrived));
+                    let time = (now - self.arrived).as_millis();
+                    state.bill(|account| account.record.first_token_ms = Some(time));
                     state.span.set("gen_ai.response.time_to_first_chunk", seconds(self.arrived));
                 }
+                state.bill(|account| account.note_sampled(delta.token_ids.len() as u64));
             }
             _ => {}
         }
@@ -178,8 +200,15 @@ impl Meter {
         self.end().span.set("inferry.moved", true);
     }
 
+    /// For an attempt that ends with no last frame, as a row's may.
+    pub fn abandon(&self, outcome: &str) {
+        if let Some(account) = self.end().account.filter(|account| account.has_called) {
+            account.close(outcome, self.arrived.elapsed());
+        }
+    }
+
     pub fn close(&self, outcome: &Result<Usage, JobError>) {
-        let (State { mut span, choices, .. }, counts) = (self.end(), &*self.counts);
+        let (State { mut span, choices, account, .. }, counts) = (self.end(), &*self.counts);
         let finishes = || choices.iter().filter_map(|choice| choice.finish);
         let (word, code) = match outcome {
             Ok(_) if finishes().any(|it| it == FinishReason::Cancelled) => ("cancelled", 200),
@@ -187,6 +216,7 @@ impl Meter {
             Err(error) => (error.kind.as_str(), error.code),
         };
         counts.outcome(self.kind, word, code).inc();
+        account.into_iter().for_each(|account| account.close(word, self.arrived.elapsed()));
         counts.endpoint(self.kind).record(self.arrived.elapsed(), outcome.as_ref().err());
         log(outcome, self.arrived.elapsed().as_millis() as u64);
         let Ok(usage) = outcome else { return span.fail(word) };
@@ -211,13 +241,22 @@ impl Meter {
     fn stop_waiting(&self, state: &mut State) {
         if std::mem::take(&mut state.is_waiting) {
             self.counts.waiting.dec();
+            state.bill(|account| account.waiting().dec());
+        }
+    }
+}
+
+impl State {
+    fn bill(&mut self, change: impl FnOnce(&mut Account)) {
+        if let Some(account) = &mut self.account {
+            change(account);
         }
     }
 }
 
 impl Drop for Meter {
     fn drop(&mut self) {
-        self.end();
+        self.abandon("cancelled");
     }
 }
 

@@ -1,14 +1,19 @@
 //! The worker's metrics: what its jobs add up to.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use inferry_schemas::{ErrorKind, JobError, JobKind};
 use inferry_telemetry::prometheus::core::Collector;
 use inferry_telemetry::{
     Histogram, IntCounter, IntCounterVec, IntGauge, Metrics, TOKEN_SECONDS, WAIT_SECONDS,
 };
+use inferry_tenants::CurrentPolicy;
 
+use super::Records;
 use super::discovery::Endpoint;
+use super::tenants::Tenants;
+use crate::placement::Placement;
 
 /// These are counted from 0, since Prometheus sees no rise in a series' first sample.
 const ALARMING: [ErrorKind; 6] = [
@@ -25,6 +30,7 @@ pub(crate) struct Counts {
     pub worker: String,
     pub(super) all: Metrics,
     pub(super) endpoints: [Endpoint; 2],
+    pub tenants: Arc<Tenants>,
     jobs: IntCounterVec,
     pub waiting: IntGauge,
     pub moves: IntCounter,
@@ -41,13 +47,20 @@ pub(crate) struct Counts {
 }
 
 impl Counts {
-    pub fn new(model: &str, worker: &str) -> Self {
+    pub fn new(
+        model: &str,
+        worker: &str,
+        policy: CurrentPolicy,
+        placement: Placement,
+        records: Option<Records>,
+    ) -> Self {
         let all = Metrics::labelled("model", model);
         let wait = |name, help| all.histogram(name, WAIT_SECONDS, help);
         let counts = Self {
             model: model.to_owned(),
             worker: worker.to_owned(),
             endpoints: [JobKind::Chat, JobKind::Completion].map(Endpoint::new),
+            tenants: Arc::new(Tenants::new(&all, policy, placement, records)),
             jobs: all.counters("jobs_total", &["kind", "outcome", "code"], "Jobs that ended."),
             waiting: all.gauge("jobs_waiting", "Jobs that have come and not started."),
             moves: all.counter("moves_total", "Waiting jobs that went to another worker."),

@@ -4,9 +4,13 @@ mod discovery;
 mod load;
 mod meter;
 mod metrics;
+mod tenants;
+mod usage;
 
 pub(crate) use discovery::Discovery;
 pub(crate) use load::Gauges;
 pub use load::{EngineLoad, Load};
 pub(crate) use meter::{Asked, Meter};
 pub(crate) use metrics::Counts;
+pub use tenants::TenantLoad;
+pub(crate) use usage::Records;

@@ -1,6 +1,6 @@
 //! The one task that feeds the scheduler and carries out its actions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,12 +9,13 @@ use async_nats::{StatusCode, Subject, SubscribeError, Subscriber};
 use futures_util::StreamExt;
 use inferry_engine::Engine;
 use inferry_scheduler::message::{Message, PeerId};
-use inferry_scheduler::{Action, Event, Holdings, JobId, Scheduler};
+use inferry_scheduler::{Action, Event, Flow, Holdings, JobId, Rules, Scheduler};
+use inferry_tenants::{CurrentPolicy, Policy};
 use inferry_text::Model;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 
-use super::{Verdict, handover};
+use super::{Verdict, handover, tenant_id};
 use crate::Config;
 use crate::bus::{Bus, in_time, last_token};
 
@@ -34,7 +35,9 @@ pub(super) struct Driver {
     engine: Arc<dyn Engine>,
     has_engine: bool,
     jobs: HashMap<JobId, mpsc::UnboundedSender<Verdict>>,
+    policy: CurrentPolicy,
     holdings: watch::Sender<Holdings>,
+    calls: watch::Sender<BTreeMap<Flow, u32>>,
     all_subject: Subject,
     to_all: Subscriber,
     to_this_worker: Subscriber,
@@ -63,7 +66,9 @@ impl Driver {
             scheduler: Scheduler::new(settings, Instant::now().into_std()),
             has_engine: true,
             jobs: HashMap::new(),
+            policy: config.policy.clone(),
             holdings: watch::Sender::default(),
+            calls: watch::Sender::default(),
             all_subject,
             id,
             bus,
@@ -71,16 +76,18 @@ impl Driver {
         })
     }
 
-    pub fn holdings(&self) -> watch::Receiver<Holdings> {
-        self.holdings.subscribe()
+    pub fn gauges(&self) -> (watch::Receiver<Holdings>, watch::Receiver<BTreeMap<Flow, u32>>) {
+        (self.holdings.subscribe(), self.calls.subscribe())
     }
 
     pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+        self.adopt(&self.policy.get());
         let mut alarm = pin!(sleep(Duration::ZERO));
         loop {
             tokio::select! {
                 // A worker that has had no CPU for a while reads its answers before it misses them.
                 biased;
+                policy = self.policy.next() => self.adopt(&policy),
                 Some(command) = commands.recv() => {
                     // All at once, or a flood of jobs would keep the peers from being heard.
                     let rest = std::iter::from_fn(|| commands.try_recv().ok());
@@ -97,6 +104,20 @@ impl Driver {
             if due < alarm.deadline() {
                 alarm.as_mut().reset(due);
             }
+        }
+    }
+
+    fn adopt(&mut self, policy: &Policy) {
+        let rules = |it: &inferry_tenants::Rules| Rules {
+            weight: it.weight,
+            max_concurrency: it.max_concurrency,
+            tokens_per_minute: it.tokens_per_minute,
+        };
+        let listed = policy.listed.iter().map(|(name, it)| (tenant_id(name.as_str()), rules(it)));
+        let (listed, unlisted) = (listed.collect(), rules(&policy.unlisted));
+        self.handle(Event::Policy(inferry_scheduler::Policy { listed, unlisted }));
+        if let Some(gap) = crate::cache_salt_gap(policy, &*self.engine) {
+            tracing::warn!("{gap}");
         }
     }
 
@@ -136,6 +157,9 @@ impl Driver {
             tracing::debug!(peers = now.peers, "met a worker");
         }
         self.holdings.send_if_modified(|held| std::mem::replace(held, now) != now);
+        if *self.calls.borrow() != *self.scheduler.calls() {
+            self.calls.send_replace(self.scheduler.calls().clone());
+        }
     }
 
     fn act(&self, action: Action) {

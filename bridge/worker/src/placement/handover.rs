@@ -7,7 +7,7 @@ use async_nats::{HeaderMap, Message, Subject};
 use bytes::Bytes;
 use inferry_client::Client;
 use inferry_scheduler::message::{Message as PeerMessage, PeerId};
-use inferry_schemas::{Control, JobKind, TraceContext};
+use inferry_schemas::{Control, JobKind, Tenant, TraceContext};
 
 use crate::bus::{Bus, header, in_time, new_secret, trace_context};
 use crate::reply::Caller;
@@ -42,11 +42,12 @@ pub(crate) async fn send(
     bus: &Bus,
     subject: &Subject,
     offer: &PeerMessage,
-    (kind, job): (JobKind, &Message),
+    (kind, tenant, job): (JobKind, &Tenant, &Message),
     caller: &Subject,
 ) {
     let mut headers = headers(kind.as_str(), job, Some(caller));
     headers.insert(OFFER, offer.encode());
+    headers.insert(Tenant::HEADER, tenant.as_str());
     let (client, unused_reply) = (Client::new(bus.nats.clone()), bus.nats.new_inbox());
     let _ = client.publish(subject.to_string(), unused_reply, headers, job.payload.clone()).await;
 }

@@ -3,6 +3,7 @@
 mod driver;
 pub mod handover;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -10,8 +11,8 @@ use std::time::Duration;
 use async_nats::SubscribeError;
 use inferry_engine::Engine;
 use inferry_scheduler::message::{Message, PeerId};
-use inferry_scheduler::{Event, GivesWay, Holdings, JobId, Refusal, Ticket};
-use inferry_schemas::{ErrorKind, JobError};
+use inferry_scheduler::{Event, Flow, GivesWay, Holdings, JobId, Refusal, TenantId, Ticket};
+use inferry_schemas::{ErrorKind, JobError, Tenant};
 use inferry_text::Model;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
@@ -28,6 +29,7 @@ pub(crate) struct Placement {
     /// Each job sends only a few.
     commands: mpsc::UnboundedSender<Command>,
     holdings: watch::Receiver<Holdings>,
+    calls: watch::Receiver<BTreeMap<Flow, u32>>,
     last_id: Arc<AtomicU64>,
 }
 
@@ -58,9 +60,10 @@ impl Placement {
         config: &Config,
     ) -> Result<(Self, AbortOnDropHandle<()>), SubscribeError> {
         let driver = Driver::subscribe(Arc::clone(bus), Arc::clone(engine), model, config).await?;
-        let ((commands, received), holdings) = (mpsc::unbounded_channel(), driver.holdings());
+        let ((commands, received), (holdings, calls)) =
+            (mpsc::unbounded_channel(), driver.gauges());
         let task = AbortOnDropHandle::new(tokio::spawn(driver.run(received)));
-        Ok((Self { commands, holdings, last_id: Arc::default() }, task))
+        Ok((Self { commands, holdings, calls, last_id: Arc::default() }, task))
     }
 
     pub fn open(&self) -> Place {
@@ -70,11 +73,22 @@ impl Placement {
         Place { id, commands: self.commands.clone(), verdicts }
     }
 
-    /// Waits for a slot, for work that can't move.
-    pub async fn slot(&self, ticket: Ticket) -> Result<Place, JobError> {
-        let mut place = self.open();
+    /// Queues work that can't move, at once, and waits for its slot.
+    pub fn slot(&self, ticket: Ticket) -> impl Future<Output = Result<Place, JobError>> + use<> {
+        let place = self.open();
         place.enter(ticket);
-        place.next().await.map(|_| place)
+        place.into_slot()
+    }
+
+    /// Waits for a slot for a row that is still to be fetched, and then enters it.
+    pub async fn slot_for_row(&self, tenant: &Tenant) -> Result<Place, JobError> {
+        let place = self.open();
+        tell(&self.commands, Event::RowWaits(place.id, tenant_id(tenant.as_str())));
+        place.into_slot().await
+    }
+
+    pub fn spent(&self, tenant: &Tenant, tokens: u64) {
+        tell(&self.commands, Event::Spent(tenant_id(tenant.as_str()), tokens));
     }
 
     /// How long a live job had its slot, and its tokens, unless it ran out of time.
@@ -90,8 +104,12 @@ impl Placement {
         *self.holdings.borrow()
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Holdings> {
-        self.holdings.clone()
+    pub fn calls_by_tenant(&self) -> BTreeMap<TenantId, i64> {
+        let mut by_tenant = BTreeMap::new();
+        for (flow, &calls) in &*self.calls.borrow() {
+            *by_tenant.entry(flow.tenant).or_default() += i64::from(calls);
+        }
+        by_tenant
     }
 }
 
@@ -124,12 +142,20 @@ impl Place {
     pub async fn until_wanted(&mut self) {
         self.verdicts.recv().await;
     }
+
+    async fn into_slot(mut self) -> Result<Self, JobError> {
+        self.next().await.map(|_| self)
+    }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
         tell(&self.commands, Event::Ended(self.id));
     }
+}
+
+pub(crate) fn tenant_id(name: &str) -> TenantId {
+    TenantId(inferry_affinity::hash(&[name.as_bytes()]))
 }
 
 fn tell(commands: &mpsc::UnboundedSender<Command>, event: Event) {
@@ -140,6 +166,10 @@ fn refused(refusal: Refusal) -> JobError {
     let (kind, message) = match refusal {
         Refusal::QueueFull { retry_after } => {
             return overloaded("the worker's queue is full: retry", Some(retry_after));
+        }
+        Refusal::OverQuota { retry_after } => {
+            let message = "the tenant has used up its tokens_per_minute for this model";
+            return JobError::new(ErrorKind::QuotaExceeded, message).with_retry_after(retry_after);
         }
         Refusal::TooLate => {
             let message = "the fleet is busy, and the job has waited too long to finish in time";

@@ -10,7 +10,7 @@ use crate::bus::{Bus, header, in_time};
 const MAX_ADDRESS_BYTES: usize = 2048;
 const MAX_HEADER_CHARS: usize = 200;
 /// The start of the reply subjects that a server makes up for callers in other accounts.
-const OTHER_ACCOUNT: &str = "_R_.";
+pub(crate) const OTHER_ACCOUNT: &str = "_R_.";
 
 /// The message's reply subject, unless it would make this worker publish where a caller may not.
 fn address(message: &Message, subjects: &Subjects) -> Option<Subject> {

@@ -19,10 +19,11 @@ use inferry_schemas::{Done, ErrorKind, Event, JobError, Usage};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
-pub(crate) use caller::Caller;
+pub(crate) use caller::{Caller, OTHER_ACCOUNT};
 pub(crate) use control::Replies;
 pub(crate) use folded::Folded;
 pub(crate) use history::Budget;
+pub(crate) use link::Link;
 use presence::Presence;
 use stream::Stream;
 pub(crate) use watch::Watch;

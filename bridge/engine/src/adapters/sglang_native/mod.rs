@@ -88,6 +88,7 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
         prompt_logprobs,
         hidden_states,
         cache_key: _,
+        ref cache_salt,
     } = **sampling;
     let stop_ids = sampling.stop_ids_beyond(&[]).into_iter().map(i64::from);
     let sampling_params = SamplingParams {
@@ -131,6 +132,7 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
         bootstrap_port: bootstrap.as_ref().map(|at| OneOptionalInt { one: whole(at.port.into()) }),
         bootstrap_room: bootstrap.as_ref().map(|at| OneOptionalInt { one: whole(at.room.into()) }),
         bootstrap_host: bootstrap.map(|at| OneOptionalString { one: text(at.host) }),
+        cache_salt: cache_salt.clone().and_then(text),
     }
 }
 
