@@ -196,8 +196,8 @@ impl Job {
 }
 
 /// One prompt or several, as text or as token ids.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
+#[serde(untagged)]
 #[non_exhaustive]
 pub enum Prompt {
     /// One prompt.

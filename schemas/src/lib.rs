@@ -28,6 +28,7 @@ mod job;
 mod message;
 mod parse;
 mod part;
+mod prompt;
 mod subjects;
 mod tenant;
 pub mod timing;

@@ -1,9 +1,12 @@
+mod budget;
+
 use serde::de::{DeserializeOwned, Error as _, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
 use crate::{ErrorKind, Job, JobError};
+use budget::Budget;
 
 /// serde's words for what it wanted or found, and a caller's.
 const PLAIN_WORDS: [(&str, &str); 8] = [
@@ -21,9 +24,15 @@ impl Job {
     /// Reads a job's body.
     ///
     /// # Errors
-    /// A 400 that names the field at which reading stopped, if there is one.
+    /// A 400 that names the field at which reading stopped, if there is one. A body may have
+    /// 500,000 JSON values besides its token ids, and one more for each 32 bytes. A list or an
+    /// object counts as four.
     pub fn from_json(body: &[u8]) -> Result<Self, JobError> {
-        from_json(body)
+        let Some(mut budget) = Budget::of(body) else { return from_json(body) };
+        budget.spend_on_body(body)?;
+        let job = from_json(body)?;
+        budget.spend_on_strings(&job)?;
+        Ok(job)
     }
 
     /// Whether a body has `"stream": true`, even if the rest of it is no valid job. A refusal must
