@@ -17,9 +17,10 @@ pub(crate) fn bare_call(tools: &[&Tool]) -> Constraint {
             "required": ["name", "parameters"],
             "additionalProperties": false,
         })
+        .to_string()
     };
-    let calls: Vec<Value> = tools.iter().enumerate().map(call).collect();
-    Constraint::JsonSchema(json!({"anyOf": calls}).to_string())
+    let calls: Vec<String> = tools.iter().enumerate().map(call).collect();
+    Constraint::JsonSchema(format!(r#"{{"anyOf":[{}]}}"#, calls.join(",")))
 }
 
 /// A reference starts from the root, and this schema is the root no more.

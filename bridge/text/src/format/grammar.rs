@@ -6,20 +6,22 @@ use inferry_generation::Constraint;
 use serde_json::{Map, Value, json};
 
 use super::shapes::{
-    any_object, any_of, json_value, marker, optional, padding, regex, repeated, sequence, text,
+    Shape, any_object, any_of, json_value, marker, optional, padding, regex, repeated, sequence,
+    tags, text,
 };
 use super::{Body, Ids, ToolFormat, harmony};
 use crate::split::{Opening, Syntax};
 use crate::validate::Tool;
 
-/// A pythonic call repeats its schema's definitions for each argument that refers to them.
-const MAX_REPEATED_BYTES: usize = 1 << 20;
+/// For the pythonic arguments of all tools. Each is many times the size of its schema, and repeats
+/// the definitions that it may refer to.
+const MAX_KEYWORDS_BYTES: usize = 8 << 20;
 
 pub(crate) struct Grammar<'a>(pub &'a Syntax);
 
 impl Grammar<'_> {
     /// A whole turn: reasoning, if the model may, then one of `endings`.
-    pub fn turn(&self, endings: Vec<Value>) -> Constraint {
+    pub fn turn(&self, endings: Vec<Shape>) -> Constraint {
         let Syntax { reasoning, channels, opening, .. } = *self.0;
         let ending = any_of(endings);
         let format = match (reasoning, opening) {
@@ -44,18 +46,18 @@ impl Grammar<'_> {
             }
             _ => ending,
         };
-        Constraint::StructuralTag(json!({"type": "structural_tag", "format": format}).to_string())
+        Constraint::StructuralTag(format.into_tag())
     }
 
     /// An answer in text, under the job's own constraint.
-    pub fn answer(&self, constraint: &Constraint) -> Result<Value, String> {
+    pub fn answer(&self, constraint: &Constraint) -> Result<Shape, String> {
         let answer = match constraint {
             Constraint::JsonSchema(schema) => {
-                json_value(serde_json::from_str(schema).map_err(|error| error.to_string())?)
+                json_value(&serde_json::from_str::<Value>(schema).map_err(|it| it.to_string())?)
             }
-            Constraint::JsonObject => json_value(any_object()),
+            Constraint::JsonObject => json_value(&any_object()),
             Constraint::Regex(pattern) => regex(pattern),
-            Constraint::Grammar(rules) => json!({"type": "grammar", "grammar": rules}),
+            Constraint::Grammar(rules) => json!({"type": "grammar", "grammar": rules}).into(),
             Constraint::Choice(choices) => any_of(choices.iter().map(|choice| text(choice))),
             Constraint::StructuralTag(_) => return Err("structural tags don't nest".to_owned()),
         };
@@ -69,11 +71,13 @@ impl Grammar<'_> {
         format: &ToolFormat,
         tools: &[&Tool],
         parallel: bool,
-    ) -> Result<Value, String> {
+    ) -> Result<Shape, String> {
         if format.name == harmony::NAME {
             return Ok(self.message_to(tools, format));
         }
-        let bodies: Result<Vec<_>, _> = tools.iter().map(|tool| body(format, tool)).collect();
+        let mut room = MAX_KEYWORDS_BYTES;
+        let bodies: Result<Vec<_>, _> =
+            tools.iter().map(|it| body(format, it, &mut room)).collect();
         let (open, bodies) = (text(format.call[0]), any_of(bodies?));
         let close = match format.body {
             // XGrammar's tags may or may not end in a newline of their own.
@@ -93,13 +97,13 @@ impl Grammar<'_> {
     }
 
     /// A Harmony call, whose recipient may come before or after its channel.
-    fn message_to(&self, tools: &[&Tool], format: &ToolFormat) -> Value {
+    fn message_to(&self, tools: &[&Tool], format: &ToolFormat) -> Shape {
         let message = |tool: &&Tool| {
             let to = format!(" to={}{}", Ids::NAMESPACE, tool.name);
             let headers = [format!("{}{to}", harmony::COMMENTARY), to + harmony::COMMENTARY];
             let kind = any_of([" <|constrain|>json", " json"].map(text));
             let header = any_of(headers.iter().map(|header| text(header)));
-            sequence([header, kind, text(harmony::MESSAGE), json_value(schema_of(tool).into())])
+            sequence([header, kind, text(harmony::MESSAGE), json_value(&schema_of(tool))])
         };
         let resumed = [harmony::END, harmony::NEXT_MESSAGE].concat();
         let lead = if self.0.opening == Opening::MidAnswer { &resumed } else { "" };
@@ -108,7 +112,7 @@ impl Grammar<'_> {
     }
 
     /// Anything that the scanner reads as reasoning to its end.
-    fn free_text(&self, begin: &str, end: &str) -> Value {
+    fn free_text(&self, begin: &str, end: &str) -> Shape {
         let openers = self.0.dialects.iter().flat_map(|format| [format.section[0], format.call[0]]);
         let mut excludes: Vec<_> = (openers.filter_map(|opener| opener.split_whitespace().next()))
             .filter(|opener| opener.len() > 1)
@@ -120,7 +124,7 @@ impl Grammar<'_> {
         excludes.sort_unstable();
         excludes.dedup();
         let content = json!({"type": "any_text", "excludes": excludes});
-        json!({"type": "tag", "begin": begin, "content": content, "end": end})
+        json!({"type": "tag", "begin": begin, "content": content, "end": end}).into()
     }
 }
 
@@ -130,54 +134,49 @@ pub(super) fn schema_of(tool: &Tool) -> Map<String, Value> {
     schema
 }
 
-fn body(format: &ToolFormat, tool: &Tool) -> Result<Value, String> {
+fn body(format: &ToolFormat, tool: &Tool, room: &mut usize) -> Result<Shape, String> {
     let (name, schema) = (tool.name, schema_of(tool));
     Ok(match &format.body {
         Body::Object { key } => {
             let head = format!(r#"{{"name": "{name}", "{key}": "#);
-            sequence([text(&head), json_value(schema.into()), text("}")])
+            sequence([text(&head), json_value(&schema), text("}")])
         }
         Body::Json { name_end } if format.ids == Ids::Numbered => {
             let head = text(&format!("{}{name}:", Ids::NAMESPACE));
-            sequence([head, regex("[0-9]{1,6}"), text(name_end), json_value(schema.into())])
+            sequence([head, regex("[0-9]{1,6}"), text(name_end), json_value(&schema)])
         }
         Body::Json { name_end } => {
-            sequence([text(&format!("{name}{name_end}")), json_value(schema.into())])
+            sequence([text(&format!("{name}{name_end}")), json_value(&schema)])
         }
-        Body::Python => sequence([text(&format!("{name}(")), keywords(&schema)?, text(")")]),
-        Body::Tags(tags) => {
-            let head = text(&format!("{name}{}", tags.name_end.trim_end()));
-            let arguments =
-                json!({"type": "json_schema", "json_schema": schema, "style": tags.style});
-            sequence([head, padding(), arguments])
+        Body::Python => sequence([text(&format!("{name}(")), keywords(&schema, room)?, text(")")]),
+        Body::Tags(row) => {
+            let head = text(&format!("{name}{}", row.name_end.trim_end()));
+            sequence([head, padding(), tags(&schema, row.style)])
         }
     })
 }
 
 /// `a=1, b="x"`: the required arguments, then any others.
-fn keywords(schema: &Map<String, Value>) -> Result<Value, String> {
+fn keywords(schema: &Map<String, Value>, room: &mut usize) -> Result<Shape, String> {
     let definitions =
         schema.iter().filter(|(key, _)| matches!(key.as_str(), "$defs" | "definitions"));
     let definitions: Map<_, _> =
         definitions.map(|(key, value)| (key.clone(), value.clone())).collect();
-    let definition_bytes = json!(definitions).to_string().len();
     let required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
     let required: BTreeSet<_> = required.filter_map(Value::as_str).collect();
 
-    let (mut parts, mut others, mut repeated_bytes) = (Vec::new(), Vec::new(), 0);
+    let (mut parts, mut others) = (Vec::new(), Vec::new());
     for (key, property) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
     {
         let mut property = property.clone();
         if property.to_string().contains("\"$ref\"")
             && let Some(property) = property.as_object_mut()
         {
-            repeated_bytes += definition_bytes;
-            if repeated_bytes > MAX_REPEATED_BYTES {
-                return Err("a tool's `$defs` are too large to enforce in this format".to_owned());
-            }
             property.extend(definitions.clone());
         }
-        let argument = sequence([text(&format!("{key}=")), python_value(property)]);
+        let argument = sequence([text(&format!("{key}=")), python_value(&property)]);
+        *room = (room.checked_sub(argument.bytes()))
+            .ok_or("the tools' parameters and `$defs` are too large to enforce in this format")?;
         if required.contains(key.as_str()) {
             parts.extend([text(if parts.is_empty() { "" } else { ", " }), argument]);
         } else {
@@ -197,7 +196,7 @@ fn keywords(schema: &Map<String, Value>) -> Result<Value, String> {
 }
 
 /// JSON, which the scanner reads as it does Python. A plain string or bool may be Python's own.
-fn python_value(schema: Value) -> Value {
+fn python_value(schema: &Value) -> Shape {
     let is_note =
         |key: &String| matches!(key.as_str(), "type" | "description" | "title" | "default");
     let is_plain = schema.as_object().is_some_and(|keywords| keywords.keys().all(is_note));

@@ -1,55 +1,89 @@
 //! The pieces of which XGrammar's structural tags are built.
 
+use serde::Serialize;
 use serde_json::{Value, json};
+
+/// JSON text. As a tree it would take twenty times the room, for each copy of a caller's schema.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Shape(String);
+
+impl Shape {
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn into_tag(self) -> String {
+        format!(r#"{{"type":"structural_tag","format":{}}}"#, self.0)
+    }
+}
+
+impl From<Value> for Shape {
+    fn from(shape: Value) -> Self {
+        Self(shape.to_string())
+    }
+}
 
 pub(super) fn any_object() -> Value {
     json!({"type": "object", "additionalProperties": true})
 }
 
-pub(super) fn text(value: &str) -> Value {
-    json!({"type": "const_string", "value": value})
+pub(super) fn text(value: &str) -> Shape {
+    json!({"type": "const_string", "value": value}).into()
 }
 
 /// A format's marker, with its unusual whitespace allowed.
-pub(super) fn marker(spelling: &str) -> Value {
+pub(super) fn marker(spelling: &str) -> Shape {
     match spelling.split_once('\t') {
         Some((head, tail)) => sequence([text(head), padding(), text(tail)]),
         None => text(spelling),
     }
 }
 
-pub(super) fn regex(pattern: &str) -> Value {
-    json!({"type": "regex", "pattern": pattern})
+pub(super) fn regex(pattern: &str) -> Shape {
+    json!({"type": "regex", "pattern": pattern}).into()
 }
 
-pub(super) fn padding() -> Value {
+pub(super) fn padding() -> Shape {
     regex(r"[ \n]{0,2}")
 }
 
-pub(super) fn json_value(schema: Value) -> Value {
-    json!({"type": "json_schema", "json_schema": schema})
+pub(super) fn json_value(schema: &impl Serialize) -> Shape {
+    Shape(format!(r#"{{"type":"json_schema","json_schema":{}}}"#, to_json(schema)))
 }
 
-pub(super) fn optional(content: Value) -> Value {
-    json!({"type": "optional", "content": content})
+/// An object's members as tags, in one of XGrammar's styles.
+pub(super) fn tags(schema: &impl Serialize, style: &str) -> Shape {
+    let (schema, style) = (to_json(schema), to_json(&style));
+    Shape(format!(r#"{{"type":"json_schema","json_schema":{schema},"style":{style}}}"#))
 }
 
-pub(super) fn repeated(content: Value) -> Value {
-    json!({"type": "star", "content": content})
+pub(super) fn optional(content: Shape) -> Shape {
+    Shape(format!(r#"{{"type":"optional","content":{}}}"#, content.0))
 }
 
-pub(super) fn sequence(elements: impl IntoIterator<Item = Value>) -> Value {
-    group("sequence", elements.into_iter().filter(|element| element["value"] != "").collect())
+pub(super) fn repeated(content: Shape) -> Shape {
+    Shape(format!(r#"{{"type":"star","content":{}}}"#, content.0))
 }
 
-pub(super) fn any_of(elements: impl IntoIterator<Item = Value>) -> Value {
-    group("or", elements.into_iter().collect())
+pub(super) fn sequence(elements: impl IntoIterator<Item = Shape>) -> Shape {
+    let empty = text("");
+    group("sequence", elements.into_iter().filter(|element| *element != empty))
 }
 
-fn group(kind: &str, mut elements: Vec<Value>) -> Value {
+pub(super) fn any_of(elements: impl IntoIterator<Item = Shape>) -> Shape {
+    group("or", elements.into_iter())
+}
+
+fn group(kind: &str, elements: impl Iterator<Item = Shape>) -> Shape {
+    let mut elements: Vec<_> = elements.map(|element| element.0).collect();
     match elements.len() {
         0 => text(""),
-        1 => elements.swap_remove(0),
-        _ => json!({"type": kind, "elements": elements}),
+        1 => Shape(elements.swap_remove(0)),
+        _ => Shape(format!(r#"{{"type":"{kind}","elements":[{}]}}"#, elements.join(","))),
     }
+}
+
+/// Schemas have only string keys, so this can't fail.
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
 }

@@ -28,6 +28,10 @@ impl std::io::Write for BoundedPrompt {
     }
 }
 
+pub(super) fn too_long() -> Error {
+    fault(format!("a prompt may have {MAX_PROMPT_BYTES} bytes at most"))
+}
+
 /// Fuel counts steps, and a loop that doubles a value needs few. It must keep the value in a
 /// namespace, so each assignment to one is checked.
 pub(super) fn with_bounds(source: &str) -> Result<String, Error> {

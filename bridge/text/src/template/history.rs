@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use super::habits::{Habits, REASONING_KEYS};
 use crate::format::Ids;
+use crate::split::MAX_NAME_BYTES;
 use crate::validate::Warnings;
 
 type Turn = Map<String, Value>;
@@ -62,6 +63,8 @@ pub(super) fn number_calls(turns: &mut [Turn]) {
             let old = call["id"].as_str().unwrap_or_default().to_owned();
             if !old.starts_with(Ids::NAMESPACE) {
                 let name = call["function"]["name"].as_str().unwrap_or_default();
+                // Any number of results may repeat the id.
+                let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
                 let new = Value::from(format!("{}{name}:{position}", Ids::NAMESPACE));
                 call["id"] = new.clone();
                 new_ids.insert(old, new);

@@ -20,7 +20,7 @@ use serde_json::json;
 use crate::format::{Ids, ToolFormat};
 use crate::model::LoadError;
 use crate::validate::{Warnings, invalid};
-use bounds::{BoundedPrompt, FUEL, MAX_PROMPT_BYTES, SAMPLE_FUEL};
+use bounds::{BoundedPrompt, FUEL, SAMPLE_FUEL, too_long};
 use continued::{cut_at_end_of_message, mark_end_of_message};
 use habits::Habits;
 
@@ -109,7 +109,8 @@ impl ChatTemplate {
         }
 
         let mut context = self.variables_of(job, warnings)?;
-        context.insert("messages", Value::from(Serde(&messages)));
+        // One by one, so that the chat is not held twice.
+        context.insert("messages", messages.into_iter().map(|it| Value::from(Serde(it))).collect());
         context.insert("add_generation_prompt", Value::from(opens_turn && !continues));
         let prompt = (self.run(context.clone()))
             .or_else(|error| match tools_of(job).and_then(with_optional_fields) {
@@ -131,9 +132,7 @@ impl ChatTemplate {
         let template = self.environment.get_template(NAME)?;
         match template.render_captured_to(Value::from_pairs(context), &mut prompt) {
             Ok(_) => String::from_utf8(prompt.0).map_err(python::fault),
-            Err(error) if error.kind() == ErrorKind::WriteFailure => {
-                Err(python::fault(format!("a prompt may have {MAX_PROMPT_BYTES} bytes at most")))
-            }
+            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_long()),
             Err(error) => Err(error),
         }
     }

@@ -5,6 +5,7 @@ use std::fmt::Write as _;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
+use super::bounds::{MAX_PROMPT_BYTES, too_long};
 use super::python::fault;
 use super::repr::{self, MAX_DEPTH};
 
@@ -45,6 +46,8 @@ impl Writer<'_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
             _ if depth > MAX_DEPTH => return Err(fault("tojson got a value that holds itself")),
+            // An indent makes a deep value hundreds of times its size.
+            _ if self.json.len() > MAX_PROMPT_BYTES => return Err(too_long()),
             ValueKind::None => self.json.push_str("null"),
             ValueKind::Bool => write!(self.json, "{}", value.is_true())?,
             ValueKind::Number if value.is_integer() => write!(self.json, "{value}")?,
