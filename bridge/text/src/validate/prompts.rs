@@ -1,5 +1,7 @@
 //! The job's prompts as token ids, each with the room that it leaves.
 
+use std::fmt::Display;
+
 use inferry_schemas::{ErrorKind, Job, JobError, JobKind, PromptItem};
 
 use super::check::{either, invalid, whole_in};
@@ -9,6 +11,7 @@ use crate::output::Rules;
 use crate::plan::Prompt;
 
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
+const NO_ROOM: &str = "it must leave room for at least one more";
 
 enum Source<'a> {
     Rendered(String),
@@ -32,6 +35,7 @@ pub(super) fn prompts(
     let mut prompts = Vec::with_capacity(count);
     for (at, source) in sources.into_iter().enumerate() {
         let name = if count == 1 { "the prompt".to_owned() } else { format!("prompt {at}") };
+        check_length(model, &source, field, &name)?;
         let ids =
             ids(model, &source).map_err(|problem| invalid(field, format!("{name} {problem}")))?;
         let room = room(model, ids.len(), rules.min_tokens, field, &name)?;
@@ -85,6 +89,20 @@ fn completion_sources(job: &Job, samples: u32) -> Result<Vec<Source<'_>>, JobErr
     }
 }
 
+/// Refuses what is far too long, before all of it is tokenized or copied.
+fn check_length(model: &Model, source: &Source, field: &str, name: &str) -> Result<(), JobError> {
+    let context = model.context_length() as usize;
+    let text = match source {
+        Source::Rendered(text) => text.as_str(),
+        Source::Text(text) => text,
+        Source::Ids(ids) => return room(model, ids.len(), 0, field, name).map(drop),
+    };
+    if model.tokenizer.is_far_over(text, context) {
+        return Err(too_long(model, field, name, format_args!("over {context}"), NO_ROOM));
+    }
+    Ok(())
+}
+
 fn ids(model: &Model, source: &Source) -> Result<Vec<u32>, String> {
     let mut ids = match source {
         Source::Rendered(text) => encode(model, text)?,
@@ -120,14 +138,24 @@ fn room(
     field: &str,
     name: &str,
 ) -> Result<u32, JobError> {
-    let context = model.context_length();
-    let room = context.saturating_sub(u32::try_from(length).unwrap_or(u32::MAX));
+    let room = model.context_length().saturating_sub(u32::try_from(length).unwrap_or(u32::MAX));
     let (field, problem) = match room {
-        0 => (field, "it must leave room for at least one more".to_owned()),
+        0 => (field, NO_ROOM.to_owned()),
         _ if room < min_tokens => ("min_tokens", format!("at most {room} fit, not {min_tokens}")),
         _ => return Ok(room),
     };
+    Err(too_long(model, field, name, length, &problem))
+}
+
+fn too_long(
+    model: &Model,
+    field: &str,
+    name: &str,
+    length: impl Display,
+    problem: &str,
+) -> JobError {
+    let context = model.context_length();
     let message =
         format!("{field}: {name} has {length} tokens and the context holds {context}: {problem}");
-    Err(JobError::new(ErrorKind::ContextExceeded, message).with_param(field))
+    JobError::new(ErrorKind::ContextExceeded, message).with_param(field)
 }

@@ -10,6 +10,11 @@ use super::{chat, check_identity, check_name, prompts, tools, unused};
 use crate::model::Model;
 use crate::output::decode;
 
+/// The `tokenizers` crate takes over a hundred times a text's size.
+const MAX_LIBRARY_BYTES: usize = 4 << 20;
+/// The spellings of more tokens can't fit a reply, at `0,` and `"a",` for each.
+const MAX_SPELLINGS: usize = Job::MAX_BYTES / 6;
+
 impl Model {
     /// Unlike a job's, the text may be empty, or longer than the context.
     pub fn tokenize(&self, request: Tokenize) -> Result<Tokens, JobError> {
@@ -26,6 +31,15 @@ impl Model {
             }
             _ => return Err(invalid("prompt", "expected a string, or else a chat's `messages`")),
         };
+        if !self.tokenizer.is_fast()
+            && text.len() > MAX_LIBRARY_BYTES
+            && self.tokenizer.is_far_over(&text, self.context_length() as usize)
+        {
+            let problem = format!(
+                "beyond its context, this model's tokenizer takes {MAX_LIBRARY_BYTES} bytes at most"
+            );
+            return Err(too_large(field, &problem));
+        }
         let mut ids = prompts::encode(self, &text).map_err(|problem| invalid(field, problem))?;
         if add_special_tokens.unwrap_or(kind == JobKind::Completion) {
             self.tokenizer.ensure_bos(&mut ids);
@@ -35,9 +49,14 @@ impl Model {
         (tokens.count, tokens.max_model_len) = (ids.len() as u64, self.context_length());
         tokens.warnings = warnings.into_list();
         if request.count_only != Some(true) {
+            let spells = request.return_token_strs == Some(true);
+            if spells && ids.len() > MAX_SPELLINGS {
+                let problem = format!("it is for {MAX_SPELLINGS} tokens at most");
+                return Err(too_large("return_token_strs", &problem));
+            }
             let spellings =
                 || ids.iter().map(|&id| self.tokenizer.spelling(id).to_owned()).collect();
-            tokens.token_strs = (request.return_token_strs == Some(true)).then(spellings);
+            tokens.token_strs = spells.then(spellings);
             tokens.tokens = ids;
         }
         Ok(tokens)
@@ -49,8 +68,8 @@ impl Model {
         vocabulary.check_given(ids).map_err(|problem| invalid("tokens", problem))?;
         let pieces = ids.iter().filter_map(|&id| vocabulary.sampled(id).ok());
         if pieces.map(|piece| piece.bytes.len()).sum::<usize>() > Job::MAX_BYTES {
-            let message = format!("tokens: their text may have {} bytes at most", Job::MAX_BYTES);
-            return Err(JobError::new(ErrorKind::TooLarge, message).with_param("tokens"));
+            let problem = format!("their text may have {} bytes at most", Job::MAX_BYTES);
+            return Err(too_large("tokens", &problem));
         }
         let mut text = Detokenized::default();
         text.prompt = decode(ids, vocabulary, request.skip_special_tokens == Some(true));
@@ -60,4 +79,8 @@ impl Model {
     pub fn tokenizer_info(&self) -> &TokenizerInfo {
         &self.tokenizer_info
     }
+}
+
+fn too_large(field: &str, problem: &str) -> JobError {
+    JobError::new(ErrorKind::TooLarge, format!("{field}: {problem}")).with_param(field)
 }

@@ -7,6 +7,7 @@ mod forcing;
 mod harmony;
 mod loading;
 mod oracles;
+mod oversized;
 mod properties;
 mod real_templates;
 mod reasoning;

@@ -16,6 +16,13 @@ const SPACE: char = '▁';
 /// Past the last character of a byte-level vocabulary.
 const COMMON_CHARACTERS_END: char = '\u{144}';
 
+/// Merging a word takes over thirty times its size.
+const MAX_WORD_BYTES: usize = 4 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("it has a run of over {MAX_WORD_BYTES} bytes with no break between words")]
+pub(super) struct EndlessWord;
+
 pub(super) struct Bpe {
     tokens: HashMap<Box<str>, Token, RandomState>,
     merges: Merges,
@@ -114,24 +121,38 @@ impl Bpe {
         })
     }
 
-    pub fn encode(&self, spelling: &str, symbols: &mut Symbols, ids: &mut Vec<u32>) {
+    pub fn encode(
+        &self,
+        spelling: &str,
+        symbols: &mut Symbols,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), EndlessWord> {
         let mut start = 0;
         if !self.word_ends.is_empty() {
             for (at, _) in spelling.match_indices(SPACE) {
                 let before = spelling[..at].chars().next_back();
                 if before.is_some_and(|last| self.word_ends.contains(&last)) {
-                    self.encode_word(&spelling[start..at], symbols, ids);
+                    self.encode_word(&spelling[start..at], symbols, ids)?;
                     start = at;
                 }
             }
         }
-        self.encode_word(&spelling[start..], symbols, ids);
+        self.encode_word(&spelling[start..], symbols, ids)
     }
 
-    fn encode_word(&self, word: &str, symbols: &mut Symbols, ids: &mut Vec<u32>) {
+    fn encode_word(
+        &self,
+        word: &str,
+        symbols: &mut Symbols,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), EndlessWord> {
+        if word.len() > MAX_WORD_BYTES {
+            return Err(EndlessWord);
+        }
         let whole = self.tokens.get(word);
         if let Some(token) = whole.filter(|it| self.ignores_merges || it.is_word.load(Relaxed)) {
-            return ids.push(token.id);
+            ids.push(token.id);
+            return Ok(());
         }
         let start = ids.len();
         self.spell_out(word, symbols);
@@ -139,6 +160,7 @@ impl Bpe {
         if let Some(token) = whole.filter(|token| ids[start..] == [token.id]) {
             token.is_word.store(true, Relaxed);
         }
+        Ok(())
     }
 
     fn spell_out(&self, word: &str, symbols: &mut Symbols) {
@@ -168,7 +190,7 @@ impl tokenizers::Model for Bpe {
 
     fn tokenize(&self, spelling: &str) -> tokenizers::Result<Vec<tokenizers::Token>> {
         let mut ids = Vec::new();
-        self.encode(spelling, &mut Symbols::default(), &mut ids);
+        self.encode(spelling, &mut Symbols::default(), &mut ids)?;
         Ok(ids.into_iter().map(|id| tokenizers::Token::new(id, String::new(), (0, 0))).collect())
     }
 

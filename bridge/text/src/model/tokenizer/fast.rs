@@ -7,7 +7,7 @@ use unicode_normalization_alignments::{IsNormalized, UnicodeNormalization, is_nf
 
 use super::Pipeline;
 use super::added::{AddedTokens, Part};
-use super::bpe::Bpe;
+use super::bpe::{Bpe, EndlessWord};
 use super::merges::Symbols;
 use super::recent::Recent;
 use super::words::Splitter;
@@ -94,23 +94,30 @@ impl Fast {
         Some(())
     }
 
-    pub fn encode(&self, text: &str) -> Vec<u32> {
-        let mut ids = Vec::new();
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, EndlessWord> {
+        let (mut ids, mut is_whole) = (Vec::new(), true);
         self.raw_tokens.split(text, |part| match part {
             Part::Token(id) => ids.push(id),
             Part::Text { at: outer, text } => {
                 let normal = self.normalizers.iter().fold(text.into(), |text, it| it.apply(text));
                 self.normalized_tokens.split(&normal, |part| match part {
                     Part::Token(id) => ids.push(id),
-                    Part::Text { at, text } => self.encode_passage(text, outer + at == 0, &mut ids),
+                    Part::Text { at, text } => {
+                        is_whole &= self.encode_passage(text, outer + at == 0, &mut ids).is_ok();
+                    }
                 });
             }
         });
-        ids
+        is_whole.then_some(ids).ok_or(EndlessWord)
     }
 
     /// A passage lies between added tokens, so its ids don't depend on what is around it.
-    fn encode_passage(&self, passage: &str, is_first: bool, ids: &mut Vec<u32>) {
+    fn encode_passage(
+        &self,
+        passage: &str,
+        is_first: bool,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), EndlessWord> {
         let mut passage = Cow::from(passage);
         if let Some(space) = self.metaspace {
             passage = passage.replace(' ', space.encode_utf8(&mut [0; 4])).into();
@@ -122,19 +129,23 @@ impl Fast {
             passage.to_mut().insert(0, space);
         }
         if self.recent.recall(&passage, ids) {
-            return;
+            return Ok(());
         }
         let (start, bpe) = (ids.len(), self.pipeline.get_model());
         let (mut spelling, mut symbols) = (String::new(), Symbols::default());
-        Splitter::apply_all(&self.splitters, &passage, &mut |word| match &self.alphabet {
-            Some(alphabet) => {
-                spelling.clear();
-                spelling.extend(word.bytes().map(|byte| alphabet[usize::from(byte)]));
-                bpe.encode(&spelling, &mut symbols, ids);
-            }
-            None => bpe.encode(word, &mut symbols, ids),
+        let mut is_whole = true;
+        Splitter::apply_all(&self.splitters, &passage, &mut |word| {
+            let word = match &self.alphabet {
+                Some(alphabet) => {
+                    spelling.clear();
+                    spelling.extend(word.bytes().map(|byte| alphabet[usize::from(byte)]));
+                    &spelling
+                }
+                None => word,
+            };
+            is_whole &= bpe.encode(word, &mut symbols, ids).is_ok();
         });
-        self.recent.keep(&passage, &ids[start..]);
+        is_whole.then(|| self.recent.keep(&passage, &ids[start..])).ok_or(EndlessWord)
     }
 }
 

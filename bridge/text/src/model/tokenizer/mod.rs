@@ -4,6 +4,7 @@
 mod added;
 mod bpe;
 mod fast;
+mod length;
 mod merges;
 mod recent;
 mod words;
@@ -78,7 +79,7 @@ impl Tokenizer {
     /// The ids of `text` alone, with no token added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
         match &self.encoder {
-            Encoder::Fast(fast) => Ok(fast.encode(text)),
+            Encoder::Fast(fast) => fast.encode(text).map_err(|error| error.to_string()),
             Encoder::Library(pipeline) => match pipeline.encode_fast(text, false) {
                 Ok(encoding) => Ok(encoding.get_ids().to_vec()),
                 Err(error) => Err(error.to_string()),
