@@ -77,7 +77,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
     // What the flags name is read first, so that a slip shows before any waiting.
     let (policy, engines) = (args.policy.watch()?, args.engines.engines()?);
     let (template, named_files) = (args.model.template()?, args.model.named_files().await?);
-    let wait = async { anyhow::Ok((args.bus.wait().await?, engines.connect().await?)) };
+    let wait = async { anyhow::Ok((args.bus.wait_filtered().await?, engines.connect().await?)) };
     // An engine may take many minutes to come up, and files that are of no use should not.
     let trial = async {
         tokio::time::sleep(TRY_FILES_AFTER).await;

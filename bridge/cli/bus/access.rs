@@ -9,6 +9,8 @@ use async_nats::rustls::pki_types::pem::PemObject;
 use async_nats::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use inferry_schemas::Subjects;
 
+use super::tls::Tls;
+
 pub const HEADING: &str = "NATS";
 
 #[derive(Clone, Default, clap::Args)]
@@ -86,7 +88,7 @@ impl Access {
         self,
         options: ConnectOptions,
         fleet: &Subjects,
-    ) -> anyhow::Result<ConnectOptions> {
+    ) -> anyhow::Result<(ConnectOptions, Tls)> {
         let Self { creds, nkey, user, password, token, ca, cert, key, tls_first, inbox_prefix } =
             self;
         ensure!(user.is_some() || password.is_none(), "a NATS password needs --nats-user");
@@ -108,28 +110,24 @@ impl Access {
             options = options.token(token);
         }
 
-        if let Some(ca) = ca {
-            check_pem::<CertificateDer>("--nats-ca", &ca, "certificate")?;
-            options = options.add_root_certificates(ca);
+        if let Some(ca) = &ca {
+            check_pem::<CertificateDer>("--nats-ca", ca, "certificate")?;
         }
-        match (cert, key) {
+        let identity = match (cert, key) {
             (Some(cert), Some(key)) => {
                 check_pem::<CertificateDer>("--nats-cert", &cert, "certificate")?;
                 check_pem::<PrivateKeyDer>("--nats-key", &key, "key with no passphrase")?;
-                options = options.add_client_certificate(cert, key);
+                Some((cert, key))
             }
-            (None, None) => {}
+            (None, None) => None,
             _ => bail!("set both --nats-cert and --nats-key, or neither"),
-        }
-        if tls_first {
-            options = options.tls_first();
-        }
+        };
 
         if let Some(prefix) = inbox_prefix {
             check_inbox_prefix(&prefix, fleet.prefix())?;
             options = options.custom_inbox_prefix(prefix);
         }
-        Ok(options)
+        Ok((options, Tls { ca, identity, is_first: tls_first }))
     }
 }
 

@@ -2,9 +2,11 @@
 
 mod access;
 mod context;
+mod events;
 mod failure;
+mod relay;
+mod tls;
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -14,10 +16,14 @@ use inferry_schemas::Subjects;
 
 use access::Access;
 use context::Context;
+use events::log_events;
 pub use failure::Unreachable;
+use tls::Tls;
 
 /// At `trace`, async-nats logs the credentials that it sends.
 pub const NO_WIRE_LOG: &str = "async_nats::connection=off";
+/// What the server calls the connection.
+const NAME: &str = "inferry";
 const DEFAULT_SERVER: &str = "nats://127.0.0.1:4222";
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
@@ -40,11 +46,17 @@ pub struct Bus {
     access: Access,
 }
 
+#[derive(Clone)]
+struct Settings {
+    servers: String,
+    options: ConnectOptions,
+    tls: Tls,
+}
+
 impl Bus {
     /// Tries each server once.
     pub async fn connect(&self) -> anyhow::Result<Client> {
-        let (servers, options) = self.settings()?;
-        self.attempt(&servers, options).await
+        self.attempt(self.settings()?).await
     }
 
     /// The same, and what the server complains of goes to `hear` in place of the log.
@@ -52,39 +64,47 @@ impl Bus {
         &self,
         hear: impl Fn(String) + Send + Sync + 'static,
     ) -> anyhow::Result<Client> {
-        let (servers, options) = self.settings()?;
-        let options = options.event_callback(move |event| {
+        let mut settings = self.settings()?;
+        settings.options = settings.options.event_callback(move |event| {
             if let Event::ServerError(complaint) = event {
                 hear(complaint.to_string());
             }
             std::future::ready(())
         });
-        self.attempt(&servers, options).await
+        self.attempt(settings).await
     }
 
     /// Waits for a server to come up, but not for one that refuses us.
     pub async fn wait(&self) -> anyhow::Result<Client> {
-        let (servers, options) = self.settings()?;
-        let mut last_cause = String::new();
-        loop {
-            let cause = match self.attempt(&servers, options.clone()).await {
-                Ok(client) => return Ok(client),
-                Err(error) => error.downcast::<Unreachable>()?.cause,
-            };
-            if cause != last_cause {
-                tracing::info!(cause, "waiting for NATS");
-            }
-            last_cause = cause;
-            tokio::time::sleep(RETRY_AFTER).await;
-        }
+        let settings = self.settings()?;
+        until_reached(|| self.attempt(settings.clone())).await
     }
 
-    async fn attempt(&self, servers: &str, options: ConnectOptions) -> anyhow::Result<Client> {
-        let client = Client::connect_with(servers, options).await.map_err(failure::explain)?;
-        Ok(client.with_subjects(self.subjects.clone()))
+    /// The same, for a process that takes anyone's messages: no malformed one ends its connection.
+    pub async fn wait_filtered(&self) -> anyhow::Result<Client> {
+        let settings = self.settings()?;
+        until_reached(|| self.attempt_filtered(settings.clone())).await
     }
 
-    fn settings(&self) -> anyhow::Result<(String, ConnectOptions)> {
+    async fn attempt(&self, settings: Settings) -> anyhow::Result<Client> {
+        let Settings { servers, options, tls } = settings;
+        let client = Client::connect_with(&servers, tls.apply(options)).await;
+        Ok(client.map_err(failure::explain)?.with_subjects(self.subjects.clone()))
+    }
+
+    async fn attempt_filtered(&self, mut settings: Settings) -> anyhow::Result<Client> {
+        let Settings { servers, options, tls } = settings.clone();
+        let cause = match relay::connect(&servers, options, tls).await {
+            Ok(client) => return Ok(client.with_subjects(self.subjects.clone())),
+            Err(error) => error.to_string(),
+        };
+        // Through the relay most failures look alike, and a direct attempt tells them apart.
+        settings.options = settings.options.event_callback(|_| std::future::ready(()));
+        self.attempt(settings).await?;
+        Err(Unreachable { cause }.into())
+    }
+
+    fn settings(&self) -> anyhow::Result<Settings> {
         // The selected context's credentials are not meant for a server that a flag names.
         let name =
             self.nats_context.clone().or_else(|| self.nats.is_empty().then(context::selected)?);
@@ -100,21 +120,24 @@ impl Bus {
             "--nats holds credentials and so does another flag: keep one of them"
         );
         let access = self.access.clone().or(context.access, url_has_login);
-        let options = access.apply(Client::connect_options().name("inferry"), &self.subjects)?;
-        Ok((servers, log_events(options)))
+        let (options, tls) = access.apply(Client::connect_options().name(NAME), &self.subjects)?;
+        Ok(Settings { servers, options: log_events(options, &self.subjects), tls })
     }
 }
 
-/// An outage repeats its event twice a second, so only changes are logged.
-fn log_events(options: ConnectOptions) -> ConnectOptions {
-    let last = Mutex::new(None);
-    options.event_callback(move |event| {
-        if last.lock().is_ok_and(|mut last| last.replace(event.clone()).as_ref() != Some(&event)) {
-            match event {
-                Event::Connected | Event::Closed => tracing::info!("NATS: {event}"),
-                _ => tracing::warn!("NATS: {event}"),
-            }
+async fn until_reached<Attempt: Future<Output = anyhow::Result<Client>>>(
+    attempt: impl Fn() -> Attempt,
+) -> anyhow::Result<Client> {
+    let mut last_cause = String::new();
+    loop {
+        let cause = match attempt().await {
+            Ok(client) => return Ok(client),
+            Err(error) => error.downcast::<Unreachable>()?.cause,
+        };
+        if cause != last_cause {
+            tracing::info!(cause, "waiting for NATS");
         }
-        std::future::ready(())
-    })
+        last_cause = cause;
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
 }

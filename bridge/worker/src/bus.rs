@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_nats::connection::State;
 use async_nats::{HeaderMap, Message, PublishError};
+use futures_util::StreamExt;
 use inferry_schemas::{ErrorKind, JobError, Subjects, TraceContext};
 use tokio_util::task::TaskTracker;
 
@@ -39,10 +40,17 @@ impl Bus {
         }
     }
 
+    /// Returns once the server has all that was published. A flush reaches only the next socket,
+    /// which may be a relay's in this process.
     pub async fn flush(&self) {
         self.background.close();
         self.background.wait().await;
-        let _ = self.nats.flush().await;
+        let subject = self.subjects.peer("echo", &new_secret());
+        if let Ok(mut echo) = self.nats.subscribe(subject.clone()).await
+            && self.nats.publish(subject, "".into()).await.is_ok()
+        {
+            echo.next().await;
+        }
     }
 }
 
