@@ -91,3 +91,17 @@ async fn bad_ids_a_huge_answer_and_an_endless_name_each_end_in_an_error() {
     assert!(matches!(client.answer(&"m".repeat(5000), &job).await, Err(Error::NoWorker { .. })));
     fleet.assert_still_serves().await;
 }
+
+#[tokio::test]
+async fn a_jobs_own_field_may_be_given_among_the_others() {
+    let fleet = Fleet::start(&[]).await;
+    let mut job = Job::completion("x");
+    (job.max_tokens, job.job_id) = (Some(9), Some("typed".into()));
+    job.other.extend([("max_tokens".into(), json!(1)), ("job_id".into(), json!("other"))]);
+    job.other.insert("stream".into(), json!(false));
+    let frames = fleet.client().stream(MODEL, &job).await.unwrap();
+    let call = fleet.engine.next_call().await;
+    assert_eq!(call.params().max_tokens, Some(1));
+    call.answer(&[97], "length");
+    assert_eq!(frames.answer().await.unwrap().id, "other");
+}

@@ -51,6 +51,7 @@ use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects, Tenant, Trac
 use tokio::time::{Instant, timeout_at};
 
 pub use async_nats;
+pub use body::PreparedJob;
 pub use error::Error;
 pub use frames::Frames;
 pub use inferry_schemas as schemas;
@@ -180,8 +181,16 @@ impl Client {
     /// # Errors
     /// If the job is over 32 MiB or can't be published. A refusal comes as the stream's first item.
     pub async fn stream(&self, model: &str, job: &Job) -> Result<Frames, Error> {
+        self.stream_prepared(model, PreparedJob::new(job.clone())?).await
+    }
+
+    /// [`Self::stream`], for a job that is already written.
+    ///
+    /// # Errors
+    /// If the job can't be published. A refusal comes as the stream's first item.
+    pub async fn stream_prepared(&self, model: &str, job: PreparedJob) -> Result<Frames, Error> {
         let (reader, frames) = frames::channel();
-        let mut recovery = Recovery::new(self, model, job, reader)?;
+        let mut recovery = Recovery::new(self, model, job, reader);
         let inbox = recovery.send_at_once().await?;
         tokio::spawn(recovery.run(inbox));
         Ok(frames)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_nats::{HeaderMap, StatusCode, Subscriber};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 use inferry_schemas::{Event, Part, Tenant, max_body_bytes};
 use tokio::time::timeout;
@@ -25,27 +25,42 @@ impl Client {
     /// If the connection does not take a message, or a part is refused or not answered.
     pub async fn publish(
         &self,
+        subject: String,
+        reply: String,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<(), Error> {
+        self.publish_pieces(subject, reply, headers, body).await
+    }
+
+    /// Copies only a part that lies across two of the body's pieces.
+    async fn publish_pieces(
+        &self,
         mut subject: String,
         reply: String,
         mut headers: HeaderMap,
-        body: Bytes,
+        mut body: impl Buf,
     ) -> Result<(), Error> {
-        let (size, mut offset) = (self.part_size(), 0);
-        while body.len() - offset > size {
-            headers.insert(Part::HEADER, Part::new(offset, body.len()).to_string());
+        let (size, total, mut offset) = (self.part_size(), body.remaining(), 0);
+        while total - offset > size {
+            headers.insert(Part::HEADER, Part::new(offset, total).to_string());
             let (address, inbox) = self.inbox().await?;
-            self.send(subject, address, headers.clone(), body.slice(offset..offset + size)).await?;
+            self.send(subject, address, headers.clone(), body.copy_to_bytes(size)).await?;
             subject = self.next_part_subject(inbox, offset == 0).await?;
             offset += size;
         }
         if offset > 0 {
-            headers.insert(Part::HEADER, Part::new(offset, body.len()).to_string());
+            headers.insert(Part::HEADER, Part::new(offset, total).to_string());
         }
-        self.send(subject, reply, headers, body.slice(offset..)).await
+        self.send(subject, reply, headers, body.copy_to_bytes(total - offset)).await
     }
 
     /// Publishes a body, and returns the subscription that gets its answers.
-    pub(crate) async fn request(&self, subject: String, body: Bytes) -> Result<Subscriber, Error> {
+    pub(crate) async fn request(
+        &self,
+        subject: String,
+        body: impl Buf,
+    ) -> Result<Subscriber, Error> {
         if subject.len() > MAX_SUBJECT_BYTES {
             return Err(Error::NoWorker { model: String::new() });
         }
@@ -60,7 +75,7 @@ impl Client {
             headers.insert(Tenant::HEADER, self.tenant.as_str());
         }
         let (address, inbox) = self.inbox().await?;
-        self.publish(subject, address, headers, body).await?;
+        self.publish_pieces(subject, address, headers, body).await?;
         Ok(inbox)
     }
 

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use async_nats::Subscriber;
+use bytes::Buf;
 use inferry_schemas::timing::RENEW_EVERY;
-use inferry_schemas::{Control, ErrorKind, Event, Job, JobError, JobKind};
+use inferry_schemas::{Control, ErrorKind, Event, JobError, JobKind};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::attempt::{Attempt, encode};
-use crate::body::Body;
+use crate::body::{Body, PreparedJob};
 use crate::frames::Reader;
 use crate::retry::Retries;
 use crate::seen::Seen;
@@ -43,32 +44,32 @@ pub(crate) struct Recovery {
 }
 
 impl Recovery {
-    pub fn new(client: &Client, model: &str, job: &Job, reader: Reader) -> Result<Self, Error> {
-        let (body, now) = (Body::new(job)?, Instant::now());
+    pub fn new(client: &Client, model: &str, job: PreparedJob, reader: Reader) -> Self {
+        let (PreparedJob { kind, body, seen }, now) = (job, Instant::now());
         client.reconnects.notice();
         let timeout = body.attempt.timeout_ms.and_then(|ms| u32::try_from(ms).ok());
-        Ok(Self {
+        Self {
             client: client.clone(),
             reader,
             retries: Retries::before_start(&client.retry, now),
             control: None,
             workers_given_up: 0,
-            kind: job.kind(),
+            kind,
             model: model.to_owned(),
-            seen: Seen::new(body.attempt.resume.clone().unwrap_or_default()),
+            seen,
             body,
             deadline: timeout.filter(|&ms| ms > 0).map(|ms| now + Duration::from_millis(ms.into())),
             strikes: 0,
             met_bad_token: false,
             loss: None,
             is_fresh: true,
-        })
+        }
     }
 
     /// Sends the job now, unless that would mean waiting for a server or a worker.
     pub async fn send_at_once(&mut self) -> Result<Option<Subscriber>, Error> {
-        let body = self.body.to_bytes()?;
-        if !self.client.is_connected() || body.len() > self.client.part_size() {
+        let body = self.body.to_json()?;
+        if !self.client.is_connected() || body.remaining() > self.client.part_size() {
             return Ok(None);
         }
         match self.client.request(self.subject(), body).await {
@@ -117,8 +118,7 @@ impl Recovery {
         let (had_start, best) = (self.seen.has_start(), self.seen.best);
         let Some(frame) = self.seen.add(event) else { return true };
         if let Event::Start(start) = &frame.event {
-            self.body.attempt.job_id = Some(start.id.clone());
-            self.body.attempt.fingerprint = Some(start.fingerprint.clone());
+            self.body.note_start(start);
         }
         if !had_start || self.seen.best > best {
             self.retries = Retries::after_start(&self.client.retry, now);
@@ -175,8 +175,8 @@ impl Recovery {
         if let Some(left) = self.time_left()? {
             self.body.attempt.timeout_ms = Some(left.as_millis().max(1) as i64);
         }
-        let body = self.body.to_bytes()?;
-        let is_in_parts = body.len() > self.client.part_size();
+        let body = self.body.to_json()?;
+        let is_in_parts = body.remaining() > self.client.part_size();
         let inbox = self.client.request(self.subject(), body).await?;
         self.is_fresh &= !is_in_parts;
         Ok(inbox)

@@ -54,7 +54,21 @@ impl Client {
         model: &str,
         request: &impl Serialize,
     ) -> Result<T, Error> {
-        let body = Bytes::from(serde_json::to_vec(request).map_err(Error::protocol)?);
+        let body = serde_json::to_vec(request).map_err(Error::protocol)?;
+        let reply = self.query_json(query, model, body.into()).await?;
+        serde_json::from_slice(&reply).map_err(Error::protocol)
+    }
+
+    /// Any of the above, from JSON to JSON, for a proxy that need not read either.
+    ///
+    /// # Errors
+    /// As for [`Self::tokenize`].
+    pub async fn query_json(
+        &self,
+        query: TokenizerQuery,
+        model: &str,
+        body: Bytes,
+    ) -> Result<Vec<u8>, Error> {
         if body.len() > Job::MAX_BYTES {
             return Err(Error::TooLarge { size: body.len(), limit: Job::MAX_BYTES });
         }
@@ -63,7 +77,7 @@ impl Client {
         loop {
             let error =
                 match self.query_once(self.subjects.tokenizer(query, model), body.clone()).await {
-                    Ok(reply) => return serde_json::from_slice(&reply).map_err(Error::protocol),
+                    Ok(reply) => return Ok(reply),
                     Err(error) => error.about(model),
                 };
             self.check_served(model, &error, &mut is_fresh).await?;
@@ -98,6 +112,7 @@ impl Client {
             if part.offset != reply.len() {
                 return Err(Error::Gap { seq: 0 });
             }
+            reply.reserve(part.total.min(Job::MAX_BYTES).saturating_sub(reply.len()));
             reply.extend_from_slice(&message.payload);
             if reply.len() >= part.total {
                 return Ok(reply);
