@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod anthropic;
+mod bodies;
 mod faults;
 mod openai;
 mod refusals;

@@ -112,10 +112,6 @@ async fn a_body_that_is_too_large_endless_or_slow_is_cut_off() {
     let response = read_to_close(endless).await;
     assert!(response.starts_with("HTTP/1.1 413") && response.contains("request_too_large"));
 
-    let values = format!("[{}0]", "0,".repeat(8_000_000));
-    let (status, body) = whole(send(gateway.request("POST", CHAT).body(values)).await).await;
-    assert!(status == 413 && body["error"]["message"].to_string().contains("commas"));
-
     let gateway = Gateway::start(&bus, &["--client-timeout", "1"]).await;
     let mut slow_head = TcpStream::connect(&gateway.address).await.unwrap();
     slow_head.write_all(b"POST /v1/completions HTTP/1.1\r\nhost").await.unwrap();

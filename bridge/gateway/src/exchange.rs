@@ -9,13 +9,13 @@ use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use inferry_api::{anthropic, http_error, openai};
 use inferry_client::schemas::{JobError, Tenant, TraceContext, Usage};
+use inferry_tenants::Share;
 
 use crate::Gateway;
 use crate::events::Events;
 use crate::handlers::{self, Reply};
 use crate::meter::Meter;
 use crate::route::Route;
-use crate::upload::Held;
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
@@ -32,7 +32,8 @@ pub(crate) struct Exchange {
     pub job_id: Option<String>,
     /// `None` at the end if the client has hung up.
     pub outcome: Option<Result<Usage, JobError>>,
-    pub body: Held,
+    /// The client crate keeps a job's JSON to its end, to send it again.
+    pub body: Option<Share>,
 }
 
 pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -> Response<Body> {
@@ -120,7 +121,7 @@ impl Exchange {
             model: None,
             job_id: None,
             outcome: None,
-            body: Held::default(),
+            body: None,
         }
     }
 

@@ -8,9 +8,9 @@ use futures_util::TryStreamExt;
 use inferry_api::http_error;
 use inferry_client::async_nats::connection::State;
 use inferry_client::schemas::{
-    Encoding, ErrorKind, Event, Job, JobError, ServedModel, Start, Tenant, TraceContext,
+    Encoding, ErrorKind, Event, JobError, ServedModel, Start, Tenant, TokenizerQuery, TraceContext,
 };
-use inferry_client::{Client, Error, Frames, RetryPolicy};
+use inferry_client::{Client, Error, Frames, PreparedJob, RetryPolicy};
 use inferry_tenants::Policy;
 use tokio::time::Instant;
 
@@ -70,11 +70,12 @@ impl View<'_> {
     pub async fn start(
         &self,
         model: &str,
-        job: &Job,
+        job: PreparedJob,
         trace: Option<&TraceContext>,
     ) -> Result<(Start, Frames), JobError> {
         self.ask(model, |client| async move {
-            let mut frames = client.clone().with_trace(trace.cloned()).stream(model, job).await?;
+            let mut frames =
+                client.clone().with_trace(trace.cloned()).stream_prepared(model, job).await?;
             match frames.try_next().await?.map(|frame| frame.event) {
                 Some(Event::Start(start)) => Ok((start, frames)),
                 _ => Err(Error::Protocol("the first frame is no `start`".into())),
@@ -83,8 +84,18 @@ impl View<'_> {
         .await
     }
 
+    /// Passes a body to the model's tokenizer, and gives the reply unread.
+    pub async fn query(
+        &self,
+        query: TokenizerQuery,
+        model: &str,
+        body: Vec<u8>,
+    ) -> Result<Vec<u8>, JobError> {
+        self.ask(model, |client| client.query_json(query, model, body.into())).await
+    }
+
     /// Puts a question about a model to the client, which does all the retrying.
-    pub async fn ask<'a, T, Asking: Future<Output = Result<T, Error>>>(
+    async fn ask<'a, T, Asking: Future<Output = Result<T, Error>>>(
         &'a self,
         model: &str,
         question: impl FnOnce(&'a Client) -> Asking,
@@ -156,6 +167,7 @@ pub(crate) fn nats_away() -> JobError {
 }
 
 pub(crate) fn no_such_model(model: &str) -> JobError {
+    let model = &model[..model.floor_char_boundary(MAX_MODEL_BYTES)];
     let message = format!("no worker serves the model {model:?}: GET /v1/models lists the names");
     http_error(404, "model_not_found", message).with_param("model")
 }

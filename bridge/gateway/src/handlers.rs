@@ -5,18 +5,21 @@ use std::time::SystemTime;
 use hyper::body::Incoming;
 use hyper::{Method, Request};
 use inferry_api::{self as api, Response, anthropic, http_error, openai};
-use inferry_client::schemas::{Detokenize, ErrorKind, Event, JobError, JobKind, Tokenize};
+use inferry_client::schemas::{
+    Answer, Choice, Detokenize, ErrorKind, Event, JobError, JobKind, Tokenize, TokenizerQuery,
+};
+use inferry_client::{Error, PreparedJob};
 use serde_json::json;
 
+use crate::bodies::Bodies;
 use crate::events::Source;
 use crate::exchange::{Exchange, stopping};
 use crate::fleet::View;
 use crate::route::{Route, model_in_path, model_in_query};
-use crate::{Gateway, aside, fleet};
+use crate::{Gateway, fleet};
 
-/// With logprobs, writing a longer answer would hold up the streams.
-const SMALL_ANSWER_TOKENS: u64 = 4096;
-
+const BYTES_PER_NUMBER: usize = 8;
+const BYTES_PER_LOGPROB: usize = 256;
 /// As encoded frames. In memory, logprobs take several times that.
 const MAX_WHOLE_ANSWER_BYTES: usize = 64 << 20;
 
@@ -34,7 +37,7 @@ pub(crate) async fn handle(
     if request.method() == Method::OPTIONS {
         return json(&json!({}));
     }
-    let (policy, uploads) = (gateway.config.policy.get(), &gateway.uploads);
+    let (policy, bodies) = (gateway.config.policy.get(), &gateway.bodies);
     if !matches!(exchange.route, Route::Health | Route::Ready) {
         exchange.meter.note_tenant(gateway.access.tenant(&policy, request.headers())?);
     }
@@ -45,31 +48,39 @@ pub(crate) async fn handle(
             let kind = if route == Route::Chat { JobKind::Chat } else { JobKind::Completion };
             let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
             let read = move |body: &[u8]| openai::request(kind, body, created);
-            generate(fleet, uploads.read(request, exchange, read).await?, exchange).await
+            generate(bodies, fleet, request, exchange, read).await
         }
-        Route::Messages => {
-            let request = uploads.read(request, exchange, anthropic::request).await?;
-            generate(fleet, request, exchange).await
-        }
+        Route::Messages => generate(bodies, fleet, request, exchange, anthropic::request).await,
         Route::CountTokens => {
-            let (model, text) = uploads.read(request, exchange, anthropic::count_request).await?;
-            json(&anthropic::count(
-                &fleet.ask(&model, |client| client.tokenize(&model, &text)).await?,
-            ))
+            let prepare = |body: Vec<u8>| {
+                let (model, text) = anthropic::count_request(&body)?;
+                let body = to_json(&text)?;
+                let bytes = model.len() + body.len();
+                Ok(((model, body), bytes))
+            };
+            let (model, body) = bodies.read(request, exchange, prepare).await?;
+            let reply = fleet.query(TokenizerQuery::Tokenize, &model, body).await?;
+            let unread = |error: serde_json::Error| fleet::failure(Error::Protocol(error.into()));
+            json(&anthropic::count(&serde_json::from_slice(&reply).map_err(unread)?))
         }
-        Route::Tokenize => {
-            let text = uploads.read(request, exchange, Tokenize::from_json).await?;
-            let model = fleet.named_or_only(text.job.model.clone()).await?;
-            json(&fleet.ask(&model, |client| client.tokenize(&model, &text)).await?)
-        }
-        Route::Detokenize => {
-            let ids = uploads.read(request, exchange, Detokenize::from_json).await?;
-            let model = fleet.named_or_only(ids.model.clone()).await?;
-            json(&fleet.ask(&model, |client| client.detokenize(&model, &ids)).await?)
+        route @ (Route::Tokenize | Route::Detokenize) => {
+            let prepare = move |body: Vec<u8>| {
+                let (query, model) = match route {
+                    Route::Tokenize => {
+                        (TokenizerQuery::Tokenize, Tokenize::from_json(&body)?.job.model)
+                    }
+                    _ => (TokenizerQuery::Detokenize, Detokenize::from_json(&body)?.model),
+                };
+                let bytes = body.len();
+                Ok(((query, model, body), bytes))
+            };
+            let (query, model, body) = bodies.read(request, exchange, prepare).await?;
+            let model = fleet.named_or_only(model).await?;
+            fleet.query(query, &model, body).await.map(Reply::Json)
         }
         Route::TokenizerInfo => {
             let model = fleet.named_or_only(model_in_query(request.uri().query())).await?;
-            json(&fleet.ask(&model, |client| client.tokenizer_info(&model)).await?)
+            fleet.query(TokenizerQuery::Info, &model, "null".into()).await.map(Reply::Json)
         }
         Route::Models => {
             let list = if exchange.speaks_anthropic { anthropic::models } else { openai::models };
@@ -104,31 +115,53 @@ fn admit(gateway: &Gateway, request: &Request<Incoming>, route: Route) -> Result
 }
 
 /// The way of every API's job. Nothing is sent until a worker has admitted it.
-async fn generate(
+async fn generate<R: Response>(
+    bodies: &Bodies,
     fleet: &View<'_>,
-    request: api::Request<impl Response>,
+    request: Request<Incoming>,
     exchange: &mut Exchange,
+    read: impl FnOnce(&[u8]) -> Result<api::Request<R>, JobError> + Send + 'static,
 ) -> Result<Reply, JobError> {
-    let api::Request { model, job, stream, response } = request;
-    let (start, frames) = fleet.start(&model, &job, exchange.meter.trace()).await?;
+    let prepare = move |body: Vec<u8>| {
+        let api::Request { model, job, stream, response } = read(&body)?;
+        drop(body);
+        let job = PreparedJob::new(job).map_err(fleet::failure)?;
+        let bytes = model.len() + job.bytes();
+        Ok(((model, job, stream, response), bytes))
+    };
+    let (model, job, stream, response) = bodies.read(request, exchange, prepare).await?;
+    let (start, frames) = fleet.start(&model, job, exchange.meter.trace()).await?;
     (exchange.model, exchange.job_id) = (Some(model), Some(start.id.clone()));
-    exchange.body.drop_parsed(job);
     if stream {
         let start = Some(Box::new(Event::Start(start)));
         return Ok(Reply::Events(Source { start, frames, response: Box::new(response) }));
     }
     let answer = frames.answer_within(MAX_WHOLE_ANSWER_BYTES).await.map_err(fleet::failure)?;
-    let usage = answer.usage;
-    let scored = answer.choices.iter().flat_map(|choice| &choice.prompt);
-    let echoed: usize = scored.map(|prompt| prompt.logprobs.len()).sum();
-    let write = move || response.whole(&answer);
-    let is_small = usage.completion_tokens.saturating_add(echoed as u64) <= SMALL_ANSWER_TOKENS;
-    let body = if is_small { write() } else { aside(write).await }?;
+    let (usage, bytes) = (answer.usage, rough_bytes(&answer));
+    let body = bodies.run(&exchange.tenant(), bytes, move || response.whole(&answer)).await?;
     exchange.outcome = Some(Ok(usage));
     Ok(Reply::Json(body))
 }
 
+/// An answer's size as JSON, with the prompts that it echoes.
+fn rough_bytes(answer: &Answer) -> usize {
+    let of_choice = |choice: &Choice| {
+        let prompts = choice.prompt.iter();
+        let echoed = prompts.map(|it| it.text.len() + tokens(&it.token_ids, &it.logprobs));
+        let hidden = choice.hidden_states.iter().map(|it| it.len() * BYTES_PER_NUMBER);
+        tokens(&choice.token_ids, &choice.logprobs) + echoed.chain(hidden).sum::<usize>()
+    };
+    answer.choices.iter().map(of_choice).sum()
+}
+
+fn tokens<T>(ids: &[u32], logprobs: &[T]) -> usize {
+    ids.len() * BYTES_PER_NUMBER + logprobs.len() * BYTES_PER_LOGPROB
+}
+
 fn json(body: &impl serde::Serialize) -> Result<Reply, JobError> {
-    let failed = |error: serde_json::Error| JobError::new(ErrorKind::Internal, error.to_string());
-    serde_json::to_vec(body).map(Reply::Json).map_err(failed)
+    to_json(body).map(Reply::Json)
+}
+
+fn to_json(body: &impl serde::Serialize) -> Result<Vec<u8>, JobError> {
+    serde_json::to_vec(body).map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))
 }

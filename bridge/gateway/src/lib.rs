@@ -2,6 +2,7 @@
 //! client crate alone.
 
 mod access;
+mod bodies;
 mod events;
 mod exchange;
 mod fleet;
@@ -10,21 +11,19 @@ mod meter;
 mod route;
 mod server;
 mod socket;
-mod upload;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use inferry_client::Client;
-use inferry_client::schemas::{ErrorKind, JobError};
 use inferry_tenants::CurrentPolicy;
 use tokio_util::sync::CancellationToken;
 
 use access::Access;
+use bodies::Bodies;
 use fleet::Fleet;
 use meter::Counts;
 pub use server::listen;
-use upload::Uploads;
 
 #[derive(Clone)]
 pub struct Config {
@@ -55,7 +54,7 @@ pub struct Gateway {
     config: Config,
     access: Access,
     fleet: Fleet,
-    uploads: Uploads,
+    bodies: Bodies,
     counts: Arc<Counts>,
     /// Fires when no more requests are taken.
     draining: CancellationToken,
@@ -69,7 +68,7 @@ impl Gateway {
         Arc::new(Self {
             access: Access::new(&config),
             fleet: Fleet::default(),
-            uploads: Uploads::new(config.client_timeout),
+            bodies: Bodies::new(config.client_timeout),
             counts: Arc::new(Counts::new()),
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
@@ -85,12 +84,4 @@ impl Gateway {
     pub fn is_ready(&self) -> bool {
         self.fleet.is_connected() && !self.draining.is_cancelled()
     }
-}
-
-/// Runs CPU-bound work away from the one thread that moves all tokens.
-async fn aside<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
-) -> Result<T, JobError> {
-    let outcome = tokio::task::spawn_blocking(work).await;
-    outcome.map_err(|_| JobError::new(ErrorKind::Internal, "a task of the gateway failed"))?
 }
