@@ -103,7 +103,7 @@ async fn a_tenant_whose_bodies_fill_its_share_keeps_no_other_out() {
     patiently("a full share", async {
         while status("hog").await != 429 {
             let mut upload = fleet.gateway.raw(CHAT, &head, "").await;
-            upload.write_all(&most).await.unwrap();
+            let _ = upload.write_all(&most).await;
             uploads.push(upload);
         }
     })

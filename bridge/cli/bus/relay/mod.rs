@@ -120,8 +120,8 @@ impl Relay {
                 }))
             })
             .forward(FramedWrite::new(to_crate, BytesCodec::new()));
+        // Not biased, or a flood in one direction would starve the other.
         tokio::select! {
-            biased;
             outcome = inbound => outcome,
             outcome = tokio::io::copy_buf(&mut from_crate, &mut to_server) => outcome.map(drop),
             () = replaced => Ok(()),

@@ -135,9 +135,12 @@ fn is_dense(body: &[u8], job: &Job) -> bool {
     let most = FREE_VALUES + body.len() / BYTES_PER_VALUE + given.chain(resumed).sum::<usize>();
     // A sum of bytes is what the compiler makes quick.
     let count = |chunk: &[u8]| {
-        chunk.iter().map(|it| u8::from(matches!(it, b',' | b'{' | b'['))).sum::<u8>()
+        chunk
+            .iter()
+            .map(|it| u8::from(*it == b',') + 4 * u8::from(matches!(it, b'{' | b'[')))
+            .sum::<u8>()
     };
-    body.chunks(128).map(|chunk| usize::from(count(chunk))).sum::<usize>() > most
+    body.chunks(32).map(|chunk| usize::from(count(chunk))).sum::<usize>() > most
 }
 
 fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {
