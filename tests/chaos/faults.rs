@@ -61,6 +61,7 @@ impl Lane<'_> {
         while let Some(fault) = self.draw(&mut deck, faults).await {
             let one = self.random.random_range(0..nodes.len());
             let (signal_name, victims) = match fault {
+                Fault::Killed if self.run.is_gentle => ("TERM", &mut nodes[one..=one]),
                 Fault::Killed => ("KILL", &mut nodes[one..=one]),
                 Fault::Paused => ("STOP", &mut nodes[one..=one]),
                 Fault::Drained => ("TERM", &mut nodes[one..=one]),

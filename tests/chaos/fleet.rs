@@ -61,7 +61,7 @@ impl Fleet {
             let process = PacedProcess::spawn(pace, ([127, 0, 0, 1], port).into());
             fleet.engines.push(Engine { process, port, pace, earlier_calls: 0 });
             let line = format!(
-                "worker --nats {} {} --engine http://{} --max-concurrency {slots} --drain-timeout 1",
+                "worker --nats {} {} --engine http://{} --max-concurrency {slots} --drain-timeout 1 --publish-usage",
                 fleet.urls("a worker from NATS").await,
                 roles::flags("worker"),
                 link(port, &[&fleet.cable("a worker from its engine")]).await,
@@ -81,8 +81,8 @@ impl Fleet {
     }
 
     /// A new connection to one server.
-    pub async fn status(&self, server: usize) -> async_nats::Client {
-        let options = roles::log_in(Client::connect_options(), "status").retry_on_initial_connect();
+    pub async fn direct(&self, user: &str, server: usize) -> async_nats::Client {
+        let options = roles::log_in(Client::connect_options(), user).retry_on_initial_connect();
         options.connect(self.servers[server].process.url()).await.unwrap()
     }
 

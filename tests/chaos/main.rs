@@ -7,6 +7,7 @@ mod faults;
 mod fleet;
 mod link;
 mod streams;
+mod usage;
 
 use std::time::Duration;
 
@@ -29,6 +30,8 @@ struct Run {
     seed: u64,
     /// With partitions, longer pauses, and the loss of all servers at once.
     is_long: bool,
+    /// No process gets a SIGKILL, so the usage records must be whole.
+    is_gentle: bool,
     /// Of one token.
     pace: Duration,
     /// Of one worker. All three can't hold the peak, so the fleet is full.
@@ -48,9 +51,19 @@ async fn paced_engine() {
 
 #[tokio::test]
 async fn answers_outlive_kills_and_pauses() {
-    survive(Run {
+    survive(short_run()).await;
+}
+
+#[tokio::test]
+async fn usage_records_add_up_through_restarts_and_pauses() {
+    survive(Run { is_gentle: true, ..short_run() }).await;
+}
+
+fn short_run() -> Run {
+    Run {
         seed: setting("CHAOS_SEED", 1),
         is_long: false,
+        is_gentle: false,
         pace: Duration::from_millis(40),
         slots: 128,
         arrivals_for: Duration::from_secs(10),
@@ -58,8 +71,7 @@ async fn answers_outlive_kills_and_pauses() {
         rest: Duration::from_millis(1500),
         // A loaded machine must not be taken for an outage.
         patience: Duration::from_secs(120),
-    })
-    .await;
+    }
 }
 
 #[tokio::test]
@@ -68,6 +80,7 @@ async fn answers_outlive_a_long_run_with_partitions() {
     survive(Run {
         seed: setting("CHAOS_SEED", 1),
         is_long: true,
+        is_gentle: false,
         pace: Duration::from_millis(700),
         slots: setting("CHAOS_SLOTS", 128) as usize,
         arrivals_for: Duration::from_secs(40),
@@ -83,16 +96,19 @@ fn setting(variable: &str, default: u64) -> u64 {
 }
 
 async fn survive(run: Run) {
+    static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    let _turn = ONE_AT_A_TIME.lock().await;
     let expected = streams::undisturbed().await;
     let expected = Vec::from_iter(expected.into_iter().cycle().take(STREAMS));
     let mut fleet = Fleet::start(run.pace, run.slots).await;
     let mut callers = Vec::new();
-    for user in ["app", "partner", "app"] {
-        let caller = fleet.caller(user).await;
+    for (user, tenant) in [("app", "a"), ("partner", "b"), ("app", "c")] {
+        let caller = fleet.caller(user).await.with_tenant(tenant.parse().unwrap());
         let caller = caller.with_patience(run.patience).with_admission_patience(run.patience);
         callers.extend([caller.clone(), caller.with_encoding(Encoding::Bincode)]);
     }
     until_idle(&fleet).await;
+    let ledger = usage::Ledger::open(fleet.direct("batch", 0).await).await;
 
     let began = Instant::now();
     let arrival = |number: usize, of: usize| -> (Client, Duration) {
@@ -143,6 +159,9 @@ async fn survive(run: Run) {
     println!("a stream's longest pause: median {median:.1?}, p99 {p99:.1?}, worst {worst:.1?}");
     println!("{resent} fresh jobs found no worker; all was idle {:.0?} later", ended.elapsed());
 
+    if run.is_gentle {
+        ledger.assert_adds_up_to(&expected).await;
+    }
     assert!(calls > choices + ABANDONED as usize, "no fault hit a running answer");
     for worker in &fleet.workers {
         let log = worker.earlier_log.clone() + &worker.process.stderr();
@@ -155,7 +174,7 @@ async fn survive(run: Run) {
 async fn until_idle(fleet: &Fleet) {
     let deadline = Instant::now() + Duration::from_secs(90);
     for server in 0..fleet.servers.len() {
-        let status = fleet.status(server).await;
+        let status = fleet.direct("status", server).await;
         while let Err(left) = leftovers(fleet, &status).await {
             assert!(Instant::now() < deadline, "{left}");
             sleep(Duration::from_millis(250)).await;

@@ -331,3 +331,25 @@ fn every_job_field_has_a_case() {
         assert!(covered.get(field).is_some(), "no case has {field}");
     }
 }
+
+#[tokio::test]
+async fn a_tenants_cache_salt_reaches_the_engine_or_the_worker_says_that_it_cannot() {
+    let policy = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&policy, "[tenants.default]\ncache_salt = true\n[tenants.open]").unwrap();
+    for protocol in Protocol::ALL {
+        let engine = Engine::new(protocol);
+        let flags = ["--engine", &engine.url(), "--policy", policy.path().to_str().unwrap()];
+        let mut worker = Worker::start(&flags).await;
+        if !matches!(protocol, Protocol::VllmNative | Protocol::SglangNative) {
+            worker.process.logged(&format!("which {} can't carry", protocol.name())).await;
+            continue;
+        }
+        for (tenant, salt) in [("a", json!("a")), ("b", json!("b")), ("open", Value::Null)] {
+            let client = inferry_client::Client::new(worker.bus.nats.clone());
+            let client = client.with_tenant(tenant.parse().unwrap());
+            let _stream = client.stream(MODEL, &inferry_schemas::Job::completion("x")).await;
+            assert_eq!(engine.next_call().await.seen.0["cache_salt"], salt);
+        }
+        assert!(!worker.process.stderr().contains("cache_salt"));
+    }
+}

@@ -1,6 +1,6 @@
 //! A real NATS server, and a caller that knows only the protocol.
 
-use async_nats::{Message, Subscriber};
+use async_nats::{HeaderMap, Message, Subscriber};
 use futures_util::StreamExt;
 use inferry_local::NatsServer;
 use serde_json::Value;
@@ -51,9 +51,18 @@ pub struct Inbox(Subscriber);
 impl Inbox {
     /// Publishes `body`, and takes the replies to it.
     pub async fn of(nats: &async_nats::Client, subject: &str, body: impl Into<Vec<u8>>) -> Self {
-        let address = nats.new_inbox();
+        Self::with_headers(nats, subject, HeaderMap::new(), body).await
+    }
+
+    pub async fn with_headers(
+        nats: &async_nats::Client,
+        subject: &str,
+        headers: HeaderMap,
+        body: impl Into<Vec<u8>>,
+    ) -> Self {
+        let (subject, address, body) = (subject.to_owned(), nats.new_inbox(), body.into().into());
         let inbox = Self(nats.subscribe(address.clone()).await.unwrap());
-        nats.publish_with_reply(subject.to_owned(), address, body.into().into()).await.unwrap();
+        nats.publish_with_reply_and_headers(subject, address, headers, body).await.unwrap();
         inbox
     }
 

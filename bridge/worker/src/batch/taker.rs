@@ -30,7 +30,9 @@ pub(super) async fn take_rows(rows: Arc<Rows>, tenant: Tenant) {
     let room = Arc::new(Semaphore::new(2 * rows.slots));
     let (mut waiting, mut spots) = (FuturesUnordered::new(), Vec::new());
     while !rows.draining.is_cancelled() {
-        spots.extend(std::iter::from_fn(|| waiting.next().now_or_never()??.ok()));
+        while let Some(Some(Ok(spot))) = waiting.next().now_or_never() {
+            spots.push(spot);
+        }
         let Some(turn) = rows.sources.next(&tenant) else {
             (waiting, spots) = Default::default();
             if rows.retire(&tenant) {

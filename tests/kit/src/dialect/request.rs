@@ -53,6 +53,8 @@ fn from_vllm_smg(request: vllm_smg::GenerateRequest) -> Value {
 fn from_vllm_native(request: vllm_native::GenerateRequest) -> Value {
     let (p, d) = (request.sampling.unwrap_or_default(), request.decoding.unwrap_or_default());
     let (stopping, r) = (request.stopping.unwrap(), request.response.unwrap());
+    let cache_salt =
+        request.kv.as_ref().map(|kv| kv.cache_salt.clone()).filter(|it| !it.is_empty());
     let handover = request.kv.and_then(|kv| kv.kv_transfer_params).map(|params| {
         let is_true = |value: inferry_proto::Value| {
             value.kind == Some(inferry_proto::value::Kind::BoolValue(true))
@@ -68,7 +70,7 @@ fn from_vllm_native(request: vllm_native::GenerateRequest) -> Value {
         "stop_token_ids": stopping.stop_token_ids, "ignore_eos": stopping.ignore_eos, "constraint": shown(d.structured_output),
         "logprobs": r.output_logprobs.then(|| r.output_candidates.unwrap_or_default().top_n()),
         "prompt_logprobs": (r.prompt_logprobs && r.prompt_token_ids).then(|| r.prompt_candidates.unwrap_or_default().top_n()),
-        "handover": handover,
+        "handover": handover, "cache_salt": cache_salt,
     })
 }
 
@@ -107,6 +109,7 @@ fn from_sglang_native(request: sglang_native::GenerateRequest) -> Value {
         "stop_token_ids": p.stop_token_ids.unwrap_or_default().items, "ignore_eos": p.ignore_eos, "constraint": shown(p.constraint),
         "logprobs": logprobs, "prompt_logprobs": logprobs.filter(|_| whole(request.logprob_start_len) != -1),
         "hidden_states": flag(request.return_hidden_states), "bootstrap": bootstrap,
+        "cache_salt": request.cache_salt.map(|salt| salt.one),
     })
 }
 
