@@ -114,7 +114,9 @@ async fn a_name_is_only_text() {
         fleet.answer_next().await;
         let message = patiently(name, records.next()).await.unwrap();
         assert_eq!(serde_json::from_slice::<Value>(&message.payload).unwrap()["tenant"], name);
-        assert!(!message.subject.contains(['*', '>']) && subjects.insert(message.subject));
+        assert!(
+            !message.subject.contains(['*', '>']) && subjects.insert(message.subject.to_string())
+        );
     }
     assert!(metrics(&mut fleet.workers[0]).await.contains(r#"tenant="x\",y=\"z""#));
     for name in ["\x1b[2J", &"x".repeat(1000)] {
