@@ -20,8 +20,6 @@ use tonic::{Request, Response, Status};
 
 use crate::cache::PrefixCache;
 
-const CONTEXT_LENGTH: u32 = 1 << 20;
-
 #[derive(Clone)]
 pub struct Behaviour {
     /// Between steps, which all streams take together, as in a real engine. Zero is no wait.
@@ -32,6 +30,7 @@ pub struct Behaviour {
     pub cache_tokens: usize,
     /// For each prompt token that is not cached.
     pub prefill: Duration,
+    pub context_length: u32,
 }
 
 impl Behaviour {
@@ -39,7 +38,7 @@ impl Behaviour {
         // SmolLM2's common words and word pieces.
         let answer = (0..4000).map(|position| 1000 + position * 37 % 4000).collect();
         let interval = Duration::from_millis(interval_ms);
-        Self { interval, answer, cache_tokens: 0, prefill: Duration::ZERO }
+        Self { interval, answer, cache_tokens: 0, prefill: Duration::ZERO, context_length: 1 << 20 }
     }
 }
 
@@ -164,7 +163,7 @@ impl VllmEngine for Service {
             model_path: DEMO_MODEL.into(),
             served_model_name: DEMO_MODEL.into(),
             tokenizer_path: self.0.tokenizer.clone(),
-            max_context_length: CONTEXT_LENGTH,
+            max_context_length: self.0.behaviour.context_length,
             vocab_size: 49_152,
             eos_token_ids: vec![2],
         }))

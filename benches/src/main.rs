@@ -11,6 +11,7 @@ mod prose;
 mod report;
 mod scale;
 mod subject;
+mod tenants;
 mod trace;
 mod usage;
 
@@ -73,6 +74,10 @@ enum Part {
     Trace,
     /// Batches of 100,000 and 1,000,000 rows, and live jobs beside a batch. One round
     Batch,
+    /// Huge and dense bodies beside other callers. One round
+    Inputs,
+    /// Four minutes of a tenant that wants more than its tokens_per_minute. One round
+    Quota,
 }
 
 struct Bench {
@@ -123,6 +128,8 @@ async fn run(bench: &Bench, part: Part) -> anyhow::Result<Vec<Comparison>> {
             None => eprintln!("The part `trace` needs --trace FILE, and is left out."),
         },
         Part::Batch => batch::run(bench).await?,
+        Part::Inputs => tenants::inputs(bench).await?,
+        Part::Quota => tenants::quota(bench).await?,
     }
     Ok(Vec::new())
 }

@@ -136,6 +136,11 @@ impl Subject {
         Ok(())
     }
 
+    /// The way in that passes any gateway by.
+    pub fn bus(&self) -> anyhow::Result<Address> {
+        Ok(Address::Nats(self.nats.as_ref().context("there is no NATS server")?.url()))
+    }
+
     /// Runs `work`, and tells what each process used for it.
     pub async fn measure<T>(
         &self,
