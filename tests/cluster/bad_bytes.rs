@@ -102,7 +102,7 @@ async fn a_job_is_served_if_only_a_header_of_no_meaning_here_is_latin_1() {
 }
 
 #[tokio::test]
-async fn a_job_whose_headers_swallow_the_name_of_its_account_is_dropped() {
+async fn a_job_whose_headers_swallow_the_name_of_its_account_is_refused() {
     let home = Home::new();
     let server = roles::server(home.folder.path(), None, "").await;
     let flags = |user| format!("--nats {} {}", server.url(), roles::flags(user));
@@ -111,10 +111,15 @@ async fn a_job_whose_headers_swallow_the_name_of_its_account_is_dropped() {
     home.ask(&flags("partner")).await;
 
     let mut sender = Sender::connect(&server, r#""user":"partner","pass":"partner-s3cret","#).await;
+    let options = roles::log_in(async_nats::ConnectOptions::new(), "partner");
+    let nats = options.connect(server.url()).await.unwrap();
+    let mut inbox = nats.subscribe("_INBOX.partner.a").await.unwrap();
+    Inbox::of(&nats, "llm.v1.models", "").await.message().await;
     for headers in [b"NATS/1.0\r\nA: b\r\n".as_slice(), b"NATS/1.0\r\nA: \xe9\r\n \r\n"] {
         sender.send(JOBS.as_bytes(), b"_INBOX.partner.a", headers).await;
+        let reply = patiently("a refusal", inbox.next()).await.unwrap();
+        assert!(String::from_utf8_lossy(&reply.payload).contains("Nats-Request-Info"), "{reply:?}");
     }
-    worker.logged("so_far=2").await;
     home.ask(&flags("partner")).await;
     assert_eq!(home.engine.calls().opened, 2);
 }

@@ -49,7 +49,8 @@ async fn it_shows_the_models_workers_engines_load_and_errors_of_its_own_fleet() 
         (fleet["workers"][0]["state"] == "draining").then_some(fleet)
     };
     let fleet = eventually("the drain", draining).await;
-    let model = json!({"model": MODEL, "workers": 1, "context_length": 4096, "fingerprints": [fingerprint]});
+    let model = json!({"model": MODEL, "workers": 1, "context_length": 4096, "fingerprints": [fingerprint],
+        "policies": ["none"], "tenants": {"default": {"slots_busy": 1, "jobs_waiting": 1, "prompt_tokens": 0, "completion_tokens": 0}}});
     assert_eq!((&fleet["models"][0], fleet["workers"].as_array().unwrap().len()), (&model, 2));
     let worker = &fleet["workers"][0];
     assert_eq!((&worker["id"], &worker["errors"]), (&start["worker"], &json!({"invalid_job": 1})));

@@ -46,7 +46,7 @@ impl Puppet {
 
     /// Grants a slot once the worker asks for one, and returns what comes with the job.
     async fn take_job(&mut self, grant: u64) -> Value {
-        while self.hear().await["status"]["waiting"].is_null() {}
+        while self.hear().await["flows"][0]["waiting"].is_null() {}
         self.say(json!({"grant": {"grant": grant}})).await;
         let job = patiently("the job", self.jobs.next()).await.unwrap();
         let offer: Value =
@@ -92,7 +92,9 @@ async fn a_bad_message_or_a_job_with_no_grant_changes_nothing() {
     let mut peer = Puppet::meet(&fleet).await;
     let mut newer = peer.message.clone();
     (newer["version"], newer["seq"]) = (2.into(), 99_999.into());
-    newer["status"]["waiting"] = json!({"count": 9, "first": {"class": {"is_spare": false, "is_fresh": true, "priority": 0}, "age_ms": 1}});
+    let waiting = json!({"count": 9, "first": {"class": {"is_spare": false, "is_fresh": true, "priority": 0}, "age_ms": 1}});
+    newer["flows"] =
+        json!([{"flow": {"is_spare": false, "tenant": 1}, "calls": 0, "waiting": waiting}]);
     for body in [&b"\xff"[..], b"", b"[]", b"{\"version\":1}", newer.to_string().as_bytes()] {
         for subject in [ALL, &peer.worker] {
             peer.nats.publish(subject.to_owned(), body.to_vec().into()).await.unwrap();

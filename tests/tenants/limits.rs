@@ -19,7 +19,8 @@ async fn max_concurrency_holds_over_the_fleet_for_jobs_choices_and_rows() {
         fleet.flood("free", 8, json!({})),
     );
     let served = fleet.serve(800, load).await;
-    assert!((3..=4).contains(&most_at_once(&served, "capped")));
+    let most = most_at_once(&served, "capped");
+    assert!((3..=4).contains(&most), "{most}");
     assert!(most_at_once(&served, "free") > 4);
 }
 
@@ -40,10 +41,10 @@ async fn a_limit_outlives_each_worker_that_may_count_for_it() {
 #[tokio::test]
 async fn a_tenant_that_has_spent_its_tokens_is_refused_by_every_worker_even_a_new_one() {
     let mut fleet = Fleet::start("[tenants.default]\ntokens_per_minute = 1000", 2, 4).await;
-    let mut spender = fleet.send("a", json!({"prompt": "x".repeat(600)})).await;
+    let mut spender = fleet.send("a", json!({"prompt": "x".repeat(600), "max_tokens": 999})).await;
     let call = fleet.engine.next_call().await;
     call.answer(&[97; 500], "stop");
-    assert_eq!(spender.frame().await["usage"]["total_tokens"], 1100);
+    assert_eq!(spender.frame().await["usage"]["completion_tokens"], 500);
 
     fleet.add_worker(4).await;
     for mut old in Vec::from_iter(fleet.workers.drain(..2)) {
@@ -61,10 +62,25 @@ async fn a_tenant_that_has_spent_its_tokens_is_refused_by_every_worker_even_a_ne
 }
 
 #[tokio::test]
+async fn a_row_that_has_begun_runs_all_its_choices_and_the_next_waits_for_tokens() {
+    let fleet = Fleet::start("[tenants.a]\ntokens_per_minute = 2", 1, 1).await;
+    fleet.write("in.jsonl", &rows("row", 0..2).replace(r#""prompt""#, r#""n":3,"prompt""#));
+    let id = fleet.output("batch submit in.jsonl --tenant a").await;
+    for _ in 0..3 {
+        assert_eq!(fleet.answer_next().await, "row");
+    }
+    let line = format!("batch status {} --json", id.trim());
+    let stored = async { while !fleet.output(&line).await.contains(r#""succeeded":1"#) {} };
+    patiently("the row's result", stored).await;
+    assert!(fleet.engine.is_idle().await);
+}
+
+#[tokio::test]
 async fn a_model_that_a_tenant_may_not_use_is_refused_and_not_listed() {
     let [(barred, barred_table), (allowed, allowed_table)] = [key("no").await, key("yes").await];
-    let policy =
-        format!("{barred_table}models = ['acme/big*']\n{allowed_table}models = ['acme/*']");
+    let policy = format!(
+        "[tenants.default]\nmodels = []\n{barred_table}models = ['acme/big*']\n{allowed_table}models = ['acme/*']"
+    );
     let fleet = Fleet::start(&policy, 1, 1).await;
     let error = fleet.send("no", json!({})).await.frame().await;
     assert_eq!((&error["code"], &error["kind"]), (&json!(403), &json!("model_not_allowed")));
@@ -72,7 +88,7 @@ async fn a_model_that_a_tenant_may_not_use_is_refused_and_not_listed() {
     let listed = async |tenant: &str| {
         client.clone().with_tenant(tenant.parse().unwrap()).models().await.unwrap().len()
     };
-    assert_eq!([listed("no").await, listed("yes").await], [0, 1]);
+    assert_eq!([listed("no").await, listed("default").await, listed("yes").await], [0, 0, 1]);
 
     let gateway = fleet.gateway().await;
     assert_eq!(gateway.call(gateway.completion("x"), &barred).await.0, 403);
@@ -117,7 +133,7 @@ async fn sighup_reads_the_policy_again_and_a_bad_one_changes_nothing() {
         tokio::join!(gateway.call(gateway.completion("a"), &new), fleet.answer_next());
     assert_eq!(response.0, 200);
 
-    fleet.write("policy.toml", "[tenants.b]");
+    fleet.write("policy.toml", "[tenants.b]\nweight = 2");
     let line = format!("doctor --engine {engine}");
     assert!(
         tokio::join!(fleet.output(&line), fleet.answer_next()).0.contains("different policies")

@@ -132,7 +132,9 @@ impl Fleet {
     async fn serve(&self, calls: usize, load: impl Future) -> Vec<Served> {
         let answer = async |call: Call, number: u64| {
             let (prompt, began) = (prompt(&call), Instant::now());
-            tokio::time::sleep(Duration::from_millis(70 + number * 37 % 60)).await;
+            let _ =
+                tokio::time::timeout(Duration::from_millis(70 + number * 37 % 60), call.aborted())
+                    .await;
             let ended = Instant::now();
             call.answer(&[97], "stop");
             Served { prompt, began, ended }

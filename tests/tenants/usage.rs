@@ -29,6 +29,22 @@ async fn each_attempt_that_reached_an_engine_has_one_record_with_no_text() {
 }
 
 #[tokio::test]
+async fn a_prompt_is_billed_unless_the_engine_failed_before_its_first_token() {
+    let fleet = Fleet::start("", 1, 1).await;
+    let mut records = fleet.records().await;
+    let _refused = fleet.send("abc", json!({})).await;
+    fleet.engine.next_call().await.fail(tonic::Status::resource_exhausted("full"));
+    let record = records.next().await;
+    assert_eq!((&record["outcome"], &record["prompt_tokens"]), (&json!("overloaded"), &json!(0)));
+
+    let fingerprint = fleet.bus.request("llm.v1.models", &json!({})).await["fingerprint"].take();
+    let pinned = json!({"job_id": "x", "fingerprint": fingerprint, "timeout_ms": 1000});
+    let _silent = (fleet.send("abc", pinned).await, fleet.engine.next_call().await);
+    let record = records.next().await;
+    assert_eq!((&record["outcome"], &record["prompt_tokens"]), (&json!("timeout"), &json!(3)));
+}
+
+#[tokio::test]
 async fn a_row_that_gives_way_pays_for_its_prompt_once() {
     let fleet = Fleet::start("", 1, 1).await;
     let mut records = fleet.records().await;

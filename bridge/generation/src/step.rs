@@ -7,8 +7,8 @@ pub struct Step {
     pub tokens: Vec<Token>,
     /// A vector for each position that the engine reports in this step.
     pub hidden_states: Vec<Vec<f32>>,
-    /// The engine sampled tokens, which a later step will bring.
-    pub withholds_tokens: bool,
+    /// The engine sampled so many tokens, which a later step will bring.
+    pub withheld_tokens: usize,
     /// Prompt tokens found in the engine's cache; 0 where the step doesn't say.
     pub cached_tokens: u32,
     /// Set on the stream's last step.
@@ -38,17 +38,17 @@ pub enum Finish {
 impl Step {
     /// Makes one step of this and the next.
     pub fn append(&mut self, next: Self) {
-        let Self { prompt, tokens, hidden_states, withholds_tokens, cached_tokens, finish } = next;
+        let Self { prompt, tokens, hidden_states, withheld_tokens, cached_tokens, finish } = next;
         self.prompt = self.prompt.take().or(prompt);
         self.tokens.extend(tokens);
         self.hidden_states.extend(hidden_states);
-        self.withholds_tokens |= withholds_tokens;
+        self.withheld_tokens += withheld_tokens;
         self.cached_tokens = self.cached_tokens.max(cached_tokens);
         self.finish = self.finish.or(finish);
     }
 
     /// Whether the engine has begun its answer, or ended it.
     pub fn has_begun(&self) -> bool {
-        !self.tokens.is_empty() || self.withholds_tokens || self.finish.is_some()
+        !self.tokens.is_empty() || self.withheld_tokens > 0 || self.finish.is_some()
     }
 }

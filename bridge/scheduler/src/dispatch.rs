@@ -129,7 +129,7 @@ impl Scheduler {
             self.set_timer(wait, Timer::Dispatch);
             return false;
         } else if let Some(entry) = self.queue.remove(job) {
-            match self.quota_wait(&entry.ticket) {
+            match self.quota_wait(&entry) {
                 Some(retry_after) => self.refuse(job, Refusal::OverQuota { retry_after }),
                 None => self.slots.promise(job, entry),
             }

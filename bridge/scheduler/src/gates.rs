@@ -150,7 +150,7 @@ impl Scheduler {
 
     /// Returns the gate, unless it is no longer needed.
     fn report(&mut self, tenant: TenantId, mut gate: Gate) -> Option<Gate> {
-        let home = self.tenant_home(tenant, None);
+        let home = self.tenant_home(tenant);
         if gate.home.replace(home).is_some_and(|old| old != home) {
             (gate.asks_from, gate.silent_ticks) = (self.now + SETTLING_TIME, 0);
         } else if gate.awaits_answer && gate.held.len() <= gate.reported.1 {

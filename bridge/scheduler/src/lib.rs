@@ -223,7 +223,7 @@ impl Scheduler {
         self.slots.release(job);
         if let Some(has_prefix) = self.take_expected(job) {
             self.enqueue(job, Entry { has_moved: true, ..entry }, has_prefix);
-        } else if let Some(retry_after) = self.quota_wait(ticket) {
+        } else if let Some(retry_after) = self.quota_wait(&entry) {
             self.refuse(job, Refusal::OverQuota { retry_after });
         } else if ticket.movable.is_some() && self.has_too_many_tenants(ticket.tenant) {
             self.queue.insert(job, entry);

@@ -41,9 +41,9 @@ impl Account {
 }
 
 impl Scheduler {
-    /// The worker that counts for a tenant, as if the peer `but` were not there.
-    pub(crate) fn tenant_home(&self, tenant: TenantId, but: Option<PeerId>) -> PeerId {
-        let peers = self.peers.iter().map(|(id, _)| id).filter(|&id| Some(id) != but);
+    /// The worker that counts for a tenant.
+    pub(crate) fn tenant_home(&self, tenant: TenantId) -> PeerId {
+        let peers = self.peers.iter().map(|(id, _)| id);
         crate::peers::home(tenant.0, peers.chain([self.config.id])).unwrap_or(self.config.id)
     }
 

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::message::{Body, PeerId, small};
-use crate::{Recipient, Scheduler, TenantId, Ticket, Timer};
+use crate::peers::mix;
+use crate::queue::Entry;
+use crate::{Recipient, Scheduler, TenantId, Timer};
 
 const MINUTE: Duration = Duration::from_secs(60);
 /// Tokens that are spent within this time come back together.
@@ -12,6 +14,7 @@ const STEP: Duration = Duration::from_secs(1);
 const MAX_STEPS: usize = 64;
 /// The pause between two words of what was spent, for each peer.
 const NEWS_PAUSE: Duration = Duration::from_millis(5);
+const TELLERS: usize = 4;
 const MAX_TENANTS_IN_MESSAGE: usize = 1024;
 /// Tenants with tokens spent in the last minute. Past this, further unlisted ones are not counted.
 const MAX_WINDOWS: usize = 65_536;
@@ -79,8 +82,9 @@ impl Window {
 
 impl Scheduler {
     /// How long the job's tenant has no tokens. A job that has begun here is left to finish.
-    pub(crate) fn quota_wait(&mut self, ticket: &Ticket) -> Option<Duration> {
-        let is_new = ticket.movable.is_some() || (ticket.is_row && ticket.class.is_fresh);
+    pub(crate) fn quota_wait(&mut self, entry: &Entry) -> Option<Duration> {
+        let Entry { ticket, is_placeholder, .. } = entry;
+        let is_new = ticket.movable.is_some() || *is_placeholder;
         let limit = self.policy.rules(ticket.tenant).tokens_per_minute.filter(|_| is_new)?.get();
         let window = self.quota.windows.get_mut(&ticket.tenant)?;
         window.advance(self.now, limit);
@@ -116,10 +120,14 @@ impl Scheduler {
         }
     }
 
-    /// So that a new worker is no new quota. Of each tenant, one peer tells it.
+    /// So that a new worker is no new quota. Of each tenant a few peers tell it, since some of them
+    /// may have gone.
     pub(crate) fn tell_windows(&mut self, stranger: PeerId) {
         for (&tenant, Window { steps, debt }) in &self.quota.windows {
-            if self.tenant_home(tenant, Some(stranger)) == self.config.id {
+            let rank = |id: PeerId| mix(id.0 ^ tenant.0);
+            let others = self.peers.iter().filter(|(id, _)| *id != stranger);
+            if others.filter(|(id, _)| rank(*id) < rank(self.config.id)).nth(TELLERS - 1).is_none()
+            {
                 let steps = steps.iter().map(|&(at, it)| (small((at - self.now).as_millis()), it));
                 let body = Body::Window { tenant, steps: steps.collect(), debt: *debt };
                 self.outbox.push((Recipient::Peer(stranger), body));

@@ -17,6 +17,11 @@ impl KeyHash {
         Self(Sha256::digest(key).into())
     }
 
+    /// Compared by words, many keys take an eighth of the time.
+    fn words(&self) -> [u64; 4] {
+        std::array::from_fn(|at| u64::from_ne_bytes(self.0.as_chunks().0[at]))
+    }
+
     pub(crate) fn from_hex(text: &str) -> Option<Self> {
         hex::FromHex::from_hex(text).ok().map(Self)
     }
@@ -35,9 +40,9 @@ impl Keys {
 
     /// Takes the same time whichever key matches, and however much of it.
     pub fn tenant_of(&self, offered: KeyHash) -> Option<&Tenant> {
-        let mut found = u64::MAX;
+        let (mut found, offered) = (u64::MAX, offered.words());
         for ((key, _), at) in self.0.iter().zip(0..) {
-            found.conditional_assign(&at, key.0.ct_eq(&offered.0));
+            found.conditional_assign(&at, key.words().ct_eq(&offered));
         }
         self.0.get(usize::try_from(found).ok()?).map(|(_, tenant)| tenant)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroU64};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use globset::GlobMatcher;
 use inferry_schemas::{ErrorKind, JobError, Tenant};
@@ -18,6 +18,7 @@ pub struct Policy {
     /// For each other tenant by itself, and so for `default`.
     pub unlisted: Rules,
     pub keys: Keys,
+    pub(crate) digest: OnceLock<String>,
 }
 
 #[derive(Debug)]
@@ -61,6 +62,10 @@ impl Policy {
     /// The same for any two files with the same rules, and `none` if there are no rules. Keys don't
     /// count, since workers have no use for them.
     pub fn digest(&self) -> String {
+        self.digest.get_or_init(|| self.hash_rules()).clone()
+    }
+
+    fn hash_rules(&self) -> String {
         let (mut text, no_rules) = (self.unlisted.describe(), Rules::default().describe());
         for (tenant, rules) in &self.listed {
             if rules.describe() != self.unlisted.describe() {

@@ -10,9 +10,9 @@ use crate::reply::overloaded;
 const MAX_UNQUEUED_BYTES: usize = 256 << 20;
 /// A job this small takes a few milliseconds to tokenize, and one of that size a tenth of a second.
 pub(crate) const SMALL_JOB_BYTES: usize = 16 << 10;
-const MEDIUM_JOB_BYTES: usize = 512 << 10;
+pub(crate) const MEDIUM_JOB_BYTES: usize = 512 << 10;
 /// Parsing a body this small costs less than waking another thread for it.
-const QUICKLY_READ_BYTES: usize = 64 << 10;
+pub(crate) const QUICKLY_READ_BYTES: usize = 64 << 10;
 /// On a busy machine a thread waits longer for a core than a short row takes, so several overlap.
 const LEAST_ROW_THREADS: usize = 8;
 

@@ -124,7 +124,9 @@ impl Worker {
             counts.tenants.records.iter().for_each(|records| records.tick(true));
             replies.bus.flush().await;
         };
-        let _ = timeout(FAREWELL, farewell).await;
+        if timeout(FAREWELL, farewell).await.is_err() {
+            counts.tenants.records.iter().for_each(Records::note_stranded);
+        }
     }
 
     async fn drain(&mut self) {

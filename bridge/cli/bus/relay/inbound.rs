@@ -7,8 +7,6 @@ use async_nats::StatusCode;
 use tokio_util::bytes::BytesMut;
 use tokio_util::codec::Decoder;
 
-/// The server appends this to a message from another account, to say whose it is.
-const ACCOUNT_HEADER: &str = "Nats-Request-Info:";
 /// Headers that start so have a meaning here, and are never mended.
 const OWN_HEADERS: [&str; 2] = ["Nats-", "Inferry-"];
 
@@ -74,7 +72,7 @@ fn mend(headers: &mut [u8]) -> bool {
             line.iter_mut().filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'?');
         }
     }
-    str::from_utf8(headers).is_ok_and(|headers| are_readable(headers) && !hide_account(headers))
+    str::from_utf8(headers).is_ok_and(are_readable)
 }
 
 fn name(line: &[u8]) -> Option<&[u8]> {
@@ -99,9 +97,4 @@ fn are_readable(headers: &str) -> bool {
             follows_header = goes_on || name(line.as_bytes()).is_some();
             follows_header || line.is_empty()
         })
-}
-
-/// If a caller leaves its last line open, the server's header becomes a part of that line.
-fn hide_account(headers: &str) -> bool {
-    headers.match_indices(ACCOUNT_HEADER).any(|(at, _)| !headers[..at].ends_with('\n'))
 }

@@ -30,9 +30,9 @@ pub(super) fn steps<T: Send + 'static>(
 pub(super) fn all_in_last_step(steps: Steps) -> Steps {
     let mut held = Step::default();
     let hold = move |step: Step| {
-        let (is_last, withholds_tokens) = (step.finish.is_some(), !step.tokens.is_empty());
+        let (is_last, withheld_tokens) = (step.finish.is_some(), step.tokens.len());
         held.append(step);
-        let placeholder = Step { withholds_tokens, ..Step::default() };
+        let placeholder = Step { withheld_tokens, ..Step::default() };
         future::ok(if is_last { std::mem::take(&mut held) } else { placeholder })
     };
     steps.and_then(hold).boxed()

@@ -19,8 +19,8 @@ pub(crate) use sources::Sources;
 use crate::job::Runner;
 use crate::lock;
 
-/// The lines of rows that came in parts, while they are held.
-const MAX_HELD_BYTES: usize = 256 << 20;
+/// The lines of rows that came in parts, while they are held. One tenant's may take half of it.
+const MAX_HELD_BYTES: usize = 512 << 20;
 
 /// What the rows of a worker share.
 pub(crate) struct Rows {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use inferry_schemas::{ErrorKind, JobError};
 use inferry_store::line::{self, MAX_ROW_BYTES, Response};
 use inferry_store::{Delivery, Error, Outcome};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 
 use super::Rows;
@@ -27,6 +27,7 @@ pub(super) struct Held {
     rows: Arc<Rows>,
     source: Arc<Source>,
     delivery: Delivery,
+    bytes: Arc<Semaphore>,
     _room: OwnedSemaphorePermit,
 }
 
@@ -41,11 +42,16 @@ impl Held {
         rows: &Arc<Rows>,
         source: &Arc<Source>,
         delivery: Delivery,
-        Spot { place, room }: Spot,
+        Spot { place, room, bytes }: Spot,
     ) -> Option<impl Future<Output = ()> + use<>> {
         lock(&rows.held).insert((delivery.batch.id().clone(), delivery.row)).then(|| {
-            let held =
-                Self { rows: Arc::clone(rows), source: Arc::clone(source), delivery, _room: room };
+            let held = Self {
+                rows: Arc::clone(rows),
+                source: Arc::clone(source),
+                delivery,
+                bytes,
+                _room: room,
+            };
             held.serve(place, Arc::clone(&source.running))
         })
     }
@@ -82,6 +88,7 @@ impl Held {
         if size > MAX_ROW_BYTES {
             return self.fail(b"", &line::too_large()).await;
         }
+        let _own_bytes = self.bytes.acquire_many(size as u32).await;
         let _bytes = self.rows.held_bytes.acquire_many(size as u32).await;
         let line = self.delivery.line().await?;
 

@@ -9,8 +9,8 @@ use inferry_schemas::{JobError, Tenant};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
-use super::Rows;
 use super::row::Held;
+use super::{MAX_HELD_BYTES, Rows};
 use crate::lock;
 use crate::placement::Place;
 
@@ -22,16 +22,18 @@ const CHECK_EVERY: Duration = Duration::from_millis(100);
 pub(super) struct Spot {
     pub place: Place,
     pub room: OwnedSemaphorePermit,
+    /// The tenant's part of `MAX_HELD_BYTES`.
+    pub bytes: Arc<Semaphore>,
 }
 
 /// Ends when the tenant has no rows left, or the worker drains.
 pub(super) async fn take_rows(rows: Arc<Rows>, tenant: Tenant) {
     // Rows whose results are not stored yet have left their slots, but can't pile up.
-    let room = Arc::new(Semaphore::new(2 * rows.slots));
+    let room = [2 * rows.slots, MAX_HELD_BYTES / 2].map(|size| Arc::new(Semaphore::new(size)));
     let (mut waiting, mut spots) = (FuturesUnordered::new(), Vec::new());
     while !rows.draining.is_cancelled() {
-        while let Some(Some(Ok(spot))) = waiting.next().now_or_never() {
-            spots.push(spot);
+        while let Some(Some(spot)) = waiting.next().now_or_never() {
+            spots.extend(spot);
         }
         let Some(turn) = rows.sources.next(&tenant) else {
             (waiting, spots) = Default::default();
@@ -78,9 +80,17 @@ fn placeholders(rows: &Rows, tenant: &Tenant) -> usize {
     }
 }
 
-async fn spot(rows: &Rows, tenant: &Tenant, room: &Arc<Semaphore>) -> Result<Spot, JobError> {
+async fn spot(
+    rows: &Rows,
+    tenant: &Tenant,
+    [room, bytes]: &[Arc<Semaphore>; 2],
+) -> Result<Spot, JobError> {
     let Ok(room) = Arc::clone(room).acquire_owned().await else {
         return std::future::pending().await;
     };
-    Ok(Spot { place: rows.runner.placement.slot_for_row(tenant).await?, room })
+    Ok(Spot {
+        place: rows.runner.placement.slot_for_row(tenant).await?,
+        room,
+        bytes: Arc::clone(bytes),
+    })
 }

@@ -18,7 +18,7 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 use tokio_util::task::TaskTracker;
 
 use arrival::Arrival;
-pub(crate) use owner::{Owner, named_tenant};
+pub(crate) use owner::{Owner, tenant};
 pub(crate) use request::Request;
 pub(crate) use uploads::Uploads;
 
@@ -138,7 +138,7 @@ impl Intake {
 
     fn route(&self, message: Message) {
         let Some(mut message) = self.uploads.join(&self.bus, message) else { return };
-        let (runner, tenant) = (Arc::clone(&self.runner), owner::tenant(&message));
+        let (runner, tenant) = (Arc::clone(&self.runner), tenant(&message));
         let service = self.services.iter().find(|(subject, _)| **subject == *message.subject);
         let arrival = match service.map(|(_, service)| *service) {
             Some(Service::Job(kind)) => Arrival { kind, message, tenant, offer: None },
@@ -153,8 +153,6 @@ impl Intake {
                 None => return,
             },
         };
-        if let Some(task) = arrival.accept(runner) {
-            self.jobs.spawn(task);
-        }
+        arrival.spawn(runner, &self.jobs);
     }
 }

@@ -37,12 +37,8 @@ impl Owner {
     }
 }
 
-pub(super) fn tenant(message: &Message) -> Result<Tenant, JobError> {
-    named_tenant(message).map(Option::unwrap_or_default)
-}
-
 /// The caller's account, or within the fleet's own account the tenant that it names.
-pub(crate) fn named_tenant(message: &Message) -> Result<Option<Tenant>, JobError> {
+pub(crate) fn tenant(message: &Message) -> Result<Tenant, JobError> {
     let unclear = |problem: &str| invalid(REQUEST_INFO, problem);
     let mut info = None;
     for (name, values) in message.headers.iter().flat_map(HeaderMap::iter) {
@@ -59,7 +55,7 @@ pub(crate) fn named_tenant(message: &Message) -> Result<Option<Tenant>, JobError
     }
     match info {
         Some(info) => match serde_json::from_str(info) {
-            Ok(RequestInfo { acc }) => Ok(Some(acc)),
+            Ok(RequestInfo { acc }) => Ok(acc),
             Err(_) => Err(unclear("names no account that could be a tenant")),
         },
         None if message.reply.as_ref().is_some_and(|it| it.starts_with(OTHER_ACCOUNT)) => {
@@ -67,6 +63,6 @@ pub(crate) fn named_tenant(message: &Message) -> Result<Option<Tenant>, JobError
         }
         None => header(message, Tenant::HEADER)
             .map(|name| name.parse().map_err(|error| invalid(Tenant::HEADER, format!("{error}"))))
-            .transpose(),
+            .unwrap_or_else(|| Ok(Tenant::default())),
     }
 }

@@ -11,6 +11,7 @@ use inferry_text::{Checked, Model, Plan, invalid, whole_in};
 use tokio::time::Instant;
 
 use super::{Owner, prefix};
+use crate::lanes::MEDIUM_JOB_BYTES;
 use crate::observe::Asked;
 use crate::placement::tenant_id;
 
@@ -19,6 +20,7 @@ const MAX_JOB_ID_BYTES: usize = 256;
 const MAX_RESTARTS: u8 = 2;
 /// A parsed JSON value takes over 100 bytes. A body with more values than this, and one for each
 /// `BYTES_PER_VALUE`, waits unparsed, so that a queue holds at most about ten times its bodies.
+/// So does a large one, whose tree would hold up the streams when it is dropped.
 const FREE_VALUES: usize = 256;
 const BYTES_PER_VALUE: usize = 16;
 
@@ -50,14 +52,14 @@ impl Request {
     ) -> Result<Box<Self>, JobError> {
         let job = Job::from_json(&message.payload)?;
         let (bytes, is_pinned) = (message.payload.len(), job.fingerprint.is_some());
-        let (is_dense, prefix) = (
-            is_dense(&message.payload, &job),
+        let (waits_unparsed, prefix) = (
+            bytes > MEDIUM_JOB_BYTES || is_dense(&message.payload, &job),
             has_peers.then(|| prefix::of(&job, owner.cache_salt())),
         );
         let mut request = Self::new(model, kind, owner, job)?;
         (request.message, request.prefix) = (Some(message), prefix.flatten());
         request.movable = Some(Movable { bytes, is_pinned, streams });
-        request.job.take_if(|_| is_dense);
+        request.job.take_if(|_| waits_unparsed);
         Ok(request)
     }
 
@@ -93,6 +95,11 @@ impl Request {
             movable: None,
             prefix: None,
         }))
+    }
+
+    /// Whether an earlier attempt has paid for its prompt.
+    pub fn has_paid(&self) -> bool {
+        self.asked.resumes || (self.message.is_none() && !self.class.is_fresh)
     }
 
     pub fn ticket(&self, arrived: Instant) -> Ticket {

@@ -57,7 +57,8 @@ impl Call {
             }
             match steps.next().await {
                 Some(Ok(step)) => {
-                    if step.withholds_tokens {
+                    if step.withheld_tokens > 0 {
+                        meter.note_withheld(step.withheld_tokens);
                         self.reply.note_progress().await;
                     }
                     choice.accept(step)?;

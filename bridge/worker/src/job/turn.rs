@@ -26,7 +26,7 @@ impl Runner {
         place: &mut Place,
         watch: &mut Watch,
     ) -> Result<Turn, JobError> {
-        watch.reply().meter.note_parsed(&request.asked, &request.id, !request.class.is_fresh);
+        watch.reply().meter.note_parsed(&request.asked, &request.id, request.has_paid());
         watch.reply().presence.set_lease(request.lease);
         watch.set_timeout(request.timeout);
         loop {

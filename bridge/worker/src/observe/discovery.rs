@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::Gauges;
 use crate::bus::Bus;
-use crate::intake::named_tenant;
+use crate::intake::tenant;
 use crate::reply::Caller;
 use crate::{QUEUE_GROUP, lock};
 
@@ -65,12 +65,11 @@ impl Discovery {
         }
     }
 
-    /// A model is not listed to a tenant that may not use it. An operator names no tenant.
+    /// A model is not listed to a tenant that may not use it.
     fn is_for(&self, inquiry: &async_nats::Message) -> bool {
         let (policy, model) = (self.gauges.counts.tenants.policy.get(), &self.served.model);
         let is_allowed = |tenant| policy.check_model(&tenant, model).is_ok();
-        inquiry.subject.starts_with("$SRV.")
-            || named_tenant(inquiry).is_ok_and(|tenant| tenant.is_none_or(is_allowed))
+        inquiry.subject.starts_with("$SRV.") || tenant(inquiry).is_ok_and(is_allowed)
     }
 
     fn describe(&self, subject: &str) -> Value {

@@ -147,6 +147,10 @@ impl Meter {
         lock(&self.state).bill(|it| it.note_call(plan.prompt_tokens(), plan.resumed_tokens()));
     }
 
+    pub fn note_withheld(&self, tokens: usize) {
+        lock(&self.state).bill(|account| account.note_withheld(tokens as u64));
+    }
+
     pub fn note_cached(&self, tokens: u64) {
         lock(&self.state).bill(|account| account.note_cached(tokens));
     }
@@ -183,7 +187,7 @@ impl Meter {
                     state.bill(|account| account.record.first_token_ms = Some(time));
                     state.span.set("gen_ai.response.time_to_first_chunk", seconds(self.arrived));
                 }
-                state.bill(|account| account.note_sampled(delta.token_ids.len() as u64));
+                state.bill(|account| account.note_sent(delta.token_ids.len() as u64));
             }
             _ => {}
         }

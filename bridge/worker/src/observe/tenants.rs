@@ -65,6 +65,10 @@ pub(super) struct Account {
     /// It continues an earlier attempt, which has paid for the prompt.
     pub is_continuation: bool,
     pub has_called: bool,
+    /// Prompt and resumed tokens, until the first token shows that the engine has read them.
+    unread: u64,
+    /// Sampled tokens that are counted and not yet sent.
+    withheld: u64,
     /// The sampled tokens that are in the record alone so far.
     uncharged: u64,
 }
@@ -161,6 +165,8 @@ impl Account {
             record: Record { tenant, ..Record::default() },
             is_continuation: false,
             has_called: false,
+            unread: 0,
+            withheld: 0,
             uncharged: 0,
         }
     }
@@ -174,18 +180,24 @@ impl Account {
         self.series.queue_time.observe(wait.as_secs_f64());
     }
 
-    /// The job's prompts count at its first engine call.
     pub fn note_call(&mut self, prompt: u64, resumed: u64) {
-        if std::mem::replace(&mut self.has_called, true) {
-            return;
+        if !std::mem::replace(&mut self.has_called, true) {
+            self.unread = prompt + resumed;
         }
-        match self.is_continuation {
-            true => self.record.resumed_tokens = prompt + resumed,
-            false => self.record.prompt_tokens = prompt,
-        }
-        self.series.prompt_tokens.inc_by(self.record.prompt_tokens);
-        self.series.resumed_tokens.inc_by(self.record.resumed_tokens);
-        self.spend(prompt + resumed);
+    }
+
+    /// The engine has read the job's prompts, or may have.
+    fn charge_prompts(&mut self) {
+        let tokens = std::mem::take(&mut self.unread);
+        let (Record { prompt_tokens, resumed_tokens, .. }, series) =
+            (&mut self.record, &self.series);
+        let (count, counter) = match self.is_continuation {
+            true => (resumed_tokens, &series.resumed_tokens),
+            false => (prompt_tokens, &series.prompt_tokens),
+        };
+        *count += tokens;
+        counter.inc_by(tokens);
+        self.spend(tokens);
     }
 
     /// They are a part of `prompt_tokens`.
@@ -195,7 +207,22 @@ impl Account {
         self.series.cached_tokens.inc_by(tokens);
     }
 
-    pub fn note_sampled(&mut self, tokens: u64) {
+    /// They count now, or a caller that leaves before they are sent would have them for nothing.
+    pub fn note_withheld(&mut self, tokens: u64) {
+        self.add_sampled(tokens);
+        self.withheld += tokens;
+    }
+
+    pub fn note_sent(&mut self, tokens: u64) {
+        let counted = tokens.min(self.withheld);
+        self.withheld -= counted;
+        self.add_sampled(tokens - counted);
+    }
+
+    fn add_sampled(&mut self, tokens: u64) {
+        if self.unread > 0 {
+            self.charge_prompts();
+        }
         self.record.completion_tokens += tokens;
         self.uncharged += tokens;
         if self.uncharged >= TOKEN_STEP {
@@ -204,6 +231,10 @@ impl Account {
     }
 
     pub fn close(mut self, outcome: &str, time: Duration) {
+        // An engine that failed before its first token has done the tenant no service.
+        if !(outcome.starts_with("engine_") || outcome == "overloaded") {
+            self.charge_prompts();
+        }
         self.charge();
         self.tenants.jobs.with_label_values(&[&self.series.label, outcome]).inc();
         if let Some(records) = self.tenants.records.as_ref().filter(|_| self.has_called) {

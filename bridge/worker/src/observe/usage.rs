@@ -83,7 +83,7 @@ impl Records {
             state.lost += u64::from(!self.bus.is_connected());
         }
         state.kept.push_back((Instant::now(), record.clone()));
-        self.send(vec![record]);
+        self.send(&mut state, vec![record]);
     }
 
     /// Sends again what may be lost: soon, or at once if the worker `is_leaving`.
@@ -94,7 +94,8 @@ impl Records {
         }
         if state.resend_at.take_if(|at| *at <= now || is_leaving).is_some() {
             state.kept.iter_mut().for_each(|(sent, _)| *sent = now);
-            self.send(state.kept.iter().map(|(_, record)| record.clone()).collect());
+            let kept = state.kept.iter().map(|(_, record)| record.clone()).collect();
+            self.send(state, kept);
             if let lost @ 1.. = std::mem::take(&mut state.lost) {
                 tracing::error!(lost, "usage records were lost while there was no NATS server");
             }
@@ -104,8 +105,16 @@ impl Records {
         }
     }
 
-    fn send(&self, records: Vec<Encoded>) {
-        if !self.bus.is_connected() {
+    /// Says how many records a worker that leaves without a server takes with it.
+    pub fn note_stranded(&self) {
+        if let records @ 1.. = lock(&self.state).kept.len() {
+            tracing::error!(records, "usage records may be lost, since no NATS server answers");
+        }
+    }
+
+    fn send(&self, state: &mut State, records: Vec<Encoded>) {
+        if !self.bus.is_connected() || self.bus.is_backed_up() {
+            state.resend_at.get_or_insert(Instant::now() + RECOVERY_TIME);
             return;
         }
         let bus = Arc::clone(&self.bus);

@@ -78,7 +78,7 @@ impl Reader {
         if !self.is_incremental {
             self.tokens_read += tokens.len();
         }
-        Ok(Step { prompt, tokens, hidden_states, cached_tokens, finish, withholds_tokens: false })
+        Ok(Step { prompt, tokens, hidden_states, cached_tokens, finish, withheld_tokens: 0 })
     }
 
     /// SGLang 1.0.1 repeats these even when it is incremental, so the first one tells.
