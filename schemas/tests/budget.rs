@@ -35,7 +35,7 @@ fn a_body_of_too_many_values_is_a_400_that_names_the_field() {
         ("response_format", format!(r#"{{"type":"x","json_schema":{{"schema":{schema}}}}}"#)),
     ] {
         let body = format!(r#"{{"resume":[],"{field}":{value}}}"#);
-        let error = Job::from_json(body.as_bytes()).err().expect(field);
+        let error = Job::from_json(body.as_bytes()).expect_err(field);
         assert_eq!((error.code, error.param.as_deref()), (400, Some(field)), "{error}");
         assert!(error.message.contains("too many JSON values"), "{error}");
         assert_eq!(Tokenize::from_json(body.as_bytes()).err(), Some(error));

@@ -46,8 +46,11 @@ impl Puppet {
 
     /// Grants a slot once the worker asks for one, and returns what comes with the job.
     async fn take_job(&mut self, grant: u64) -> Value {
-        while self.hear().await["flows"][0]["waiting"].is_null() {}
-        self.say(json!({"grant": {"grant": grant}})).await;
+        let mut flow = Value::Null;
+        while flow["waiting"].is_null() {
+            flow = self.hear().await["flows"][0].clone();
+        }
+        self.say(json!({"grant": {"grant": grant, "flow": flow["flow"]}})).await;
         let job = patiently("the job", self.jobs.next()).await.unwrap();
         let offer: Value =
             serde_json::from_str(job.headers.unwrap().get("Inferry-Offer").unwrap().as_str())
