@@ -45,7 +45,7 @@ fn backend(name: &str) -> Result<Backend, String> {
 }
 
 impl EngineFlags {
-    pub fn engines(&self) -> anyhow::Result<Engines> {
+    pub fn engines(&self, model: Option<&str>) -> anyhow::Result<Engines> {
         let read = |path: &PathBuf| {
             let pem =
                 std::fs::read_to_string(path).with_context(|| format!("--engine-ca {path:?}"))?;
@@ -60,6 +60,7 @@ impl EngineFlags {
             prefills: self.prefill.clone(),
             protocols: self.backend.clone().map(|backend| backend.0).unwrap_or_default(),
             ca: self.engine_ca.as_ref().map(read).transpose()?,
+            model: model.map(str::to_owned),
         })?)
     }
 }

@@ -16,7 +16,7 @@ pub struct ModelFlags {
     #[arg(long, env = "INFERRY_MODEL", value_name = "NAME")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub model: Option<String>,
-    /// A folder with tokenizer.json, or a Hugging Face model id [default: the engine's]
+    /// A folder with tokenizer.json, or a Hugging Face model id with any @REVISION [default: the engine's]
     #[arg(long, env = "INFERRY_TOKENIZER", value_name = "DIR|HUB_ID")]
     pub tokenizer: Option<String>,
     /// A Jinja file that replaces the model's chat template
@@ -37,7 +37,7 @@ pub fn no_engine() -> EngineInfo {
         context_length: 1 << 20,
         vocab_size: None,
         eos_token_ids: Vec::new(),
-        weight_version: None,
+        weights: Default::default(),
         capabilities: Capabilities::full("the engine"),
     }
 }

@@ -1,10 +1,15 @@
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
+use inferry_client::Client;
+use inferry_engine::Engine;
 use inferry_telemetry::Exporter;
+use inferry_tenants::CurrentPolicy;
 use inferry_worker::{Config, Worker};
+use tokio::sync::OnceCell;
 
 use crate::bus::Bus;
 use crate::engines::{EngineFlags, tokenizer_files};
@@ -14,6 +19,7 @@ use crate::policy::PolicyFlag;
 use crate::signals::Signals;
 use crate::telemetry::MetricsFlag;
 
+const CHECK_WEIGHTS_EVERY: Duration = Duration::from_millis(250);
 const TRY_FILES_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
@@ -64,20 +70,49 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
     let _spans = Exporter::from_env("inferry-worker")?;
     let monitor = args.metrics.serve("worker").await?;
-    let worker = tokio::select! {
-        worker = start(args) => worker?,
-        () = signals.next() => return Ok(ExitCode::SUCCESS),
-    };
-    monitor.watch(worker.watched());
-    worker.serve(async || signals.next().await).await;
+    let (policy, nats) = (args.policy.watch()?, OnceCell::new());
+    let mut is_stopping = false;
+    // New weights may come with a new tokenizer, and have a new fingerprint. So all starts anew.
+    while !is_stopping {
+        let (worker, engine) = tokio::select! {
+            started = start(&args, policy.clone(), &nats) => started?,
+            () = signals.next() => break,
+        };
+        monitor.watch(worker.watched());
+        let mut is_draining = false;
+        let signal = async || {
+            tokio::select! {
+                () = signals.next() => is_stopping = true,
+                () = new_weights(&*engine), if !is_draining => {}
+            }
+            is_draining = true;
+        };
+        worker.serve(signal).await;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn start(args: Args) -> anyhow::Result<Worker> {
+async fn new_weights(engine: &dyn Engine) {
+    while !engine.has_new_weights() {
+        tokio::time::sleep(CHECK_WEIGHTS_EVERY).await;
+    }
+    tracing::warn!("the engines have new weights, so the worker starts anew");
+}
+
+async fn start(
+    args: &Args,
+    policy: CurrentPolicy,
+    nats: &OnceCell<Client>,
+) -> anyhow::Result<(Worker, Arc<dyn Engine>)> {
     // What the flags name is read first, so that a slip shows before any waiting.
-    let (policy, engines) = (args.policy.watch()?, args.engines.engines()?);
+    let engines = args.engines.engines(args.model.model.as_deref())?;
     let (template, named_files) = (args.model.template()?, args.model.named_files().await?);
-    let wait = async { anyhow::Ok((args.bus.wait_filtered().await?, engines.connect().await?)) };
+    let wait = async {
+        anyhow::Ok((
+            nats.get_or_try_init(|| args.bus.wait_filtered()).await?,
+            engines.connect().await?,
+        ))
+    };
     // An engine may take many minutes to come up, and files that are of no use should not.
     let trial = async {
         tokio::time::sleep(TRY_FILES_AFTER).await;
@@ -97,6 +132,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
     let model = args.model.load(&files, template, engines.info.clone())?;
     let engine = engines.serve(args.model.expectation(&model))?;
     parsers::log(&model);
+    model.name_warning().into_iter().for_each(|warning| tracing::warn!("{warning}"));
     if !model.has_fast_tokenizer() {
         tracing::info!("the tokenizer is of a rare kind, so long prompts cost more CPU");
     }
@@ -105,7 +141,7 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
     }
 
     let config = Config {
-        subjects: args.bus.subjects,
+        subjects: args.bus.subjects.clone(),
         max_concurrency: args.max_concurrency,
         max_queue: args.max_queue,
         engine_timeout: Duration::from_secs(args.engine_timeout),
@@ -117,5 +153,8 @@ async fn start(args: Args) -> anyhow::Result<Worker> {
         policy,
         publish_usage: args.publish_usage,
     };
-    Ok(Worker::subscribe(client.nats().clone(), engine, model, config).await?)
+    Ok((
+        Worker::subscribe(client.nats().clone(), Arc::clone(&engine), model, config).await?,
+        engine,
+    ))
 }

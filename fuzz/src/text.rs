@@ -22,7 +22,7 @@ fn load(tools: &str, reasoning: &str) -> Arc<Model> {
         context_length: 1 << 20,
         vocab_size: None,
         eos_token_ids: Vec::new(),
-        weight_version: None,
+        weights: Default::default(),
         capabilities: Capabilities::full("the engine"),
     };
     let options = ModelOptions {

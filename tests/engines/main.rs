@@ -2,10 +2,13 @@
 
 #![cfg(test)]
 
+mod caches;
 mod conformance;
 mod detection;
 mod pool;
+mod quirks;
 mod split;
+mod weights;
 
 use inferry_engine::Protocol;
 use inferry_testkit::dialect::{MODEL, Sampled, Seen, Server};
@@ -70,7 +73,7 @@ struct Worker {
 impl Worker {
     /// Does not wait for it to be ready.
     async fn spawn(flags: &[&str]) -> Self {
-        let (bus, tokenizer) = (Bus::start().await, folder_of(&Toy::byte_level(&[]).files()));
+        let (bus, tokenizer) = (Bus::start().await, tokenizer());
         let common = [
             "worker",
             "--nats",
@@ -100,6 +103,12 @@ impl Worker {
         job.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         self.bus.send(&format!("llm.v1.{kind}.{MODEL}"), job.to_string()).await
     }
+}
+
+fn tokenizer() -> tempfile::TempDir {
+    let mut files = Toy::byte_level(&[]).files();
+    files.insert("config.json".into(), r#"{"vocab_size": 300}"#.into());
+    folder_of(&files)
 }
 
 async fn last_frame(mut inbox: Inbox) -> Value {

@@ -93,7 +93,7 @@ async fn vllms_prefill_runs_first_and_its_handover_reaches_decode() {
         assert_eq!(told(&first), json!([1, 0, 1, {"do_remote_decode": true}]));
         assert!(decode.scripted.is_idle().await);
         first.answer(&[33], "length", 0);
-        assert_eq!(told(&decode.next_call().await), json!([9, 5, null, {HANDOVER: true}]));
+        assert_eq!(told(&decode.next_call().await), json!([9, 5, 1, {HANDOVER: true}]));
 
         let inbox = worker.stream(&json!({})).await;
         let mut forgetful = prefill.next_call().await;

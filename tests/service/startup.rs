@@ -1,6 +1,10 @@
 //! Where a worker finds its model, and what it does when something is missing.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use inferry_testkit::folder_of;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use crate::*;
 
@@ -84,5 +88,47 @@ async fn a_password_in_the_url_is_used_and_never_shown() {
         );
         worker.logged(outcome).await;
         assert!(!worker.stderr().contains("s3cret"), "{}", worker.stderr());
+    }
+}
+
+/// A hub that has the toy tokenizer at the revision `v2`, and answers 429 once `is_busy`.
+async fn hub(is_busy: Arc<AtomicBool>) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        let files = Toy::byte_level(&[]).files();
+        while let Ok((socket, _)) = listener.accept().await {
+            let mut lines = BufReader::new(socket).lines();
+            let request = lines.next_line().await.unwrap().unwrap();
+            while lines.next_line().await.unwrap().is_some_and(|line| !line.is_empty()) {}
+            let name = request.split(' ').nth(1).unwrap().strip_prefix("/acme/toy/resolve/v2/");
+            let (status, body) = match name.and_then(|name| files.get(name)) {
+                _ if is_busy.load(SeqCst) => ("429 Busy\r\nretry-after: 0", &[][..]),
+                Some(body) => ("200 OK", &body[..]),
+                None => ("404 No\r\nx-error-code: EntryNotFound", &[][..]),
+            };
+            let (size, commit) = (body.len(), "a".repeat(40));
+            let head = format!(
+                "HTTP/1.1 {status}\r\ncontent-length: {size}\r\netag: \"{size}\"\r\n\
+                 x-repo-commit: {commit}\r\nconnection: close\r\n\r\n"
+            );
+            let body = if request.starts_with("GET") { body } else { &[] };
+            lines.get_mut().write_all(&[head.as_bytes(), body].concat()).await.unwrap();
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_hub_id_may_name_a_revision_and_a_busy_hub_falls_back_to_the_cache() {
+    let (bus, engine) = (Bus::start().await, ScriptedEngine::start(Script::new(model_info())));
+    let (is_busy, home) = (Arc::<AtomicBool>::default(), tempfile::tempdir().unwrap());
+    let url = hub(Arc::clone(&is_busy)).await;
+    for (busy, outcome) in [(true, "did not give its"), (false, "worker="), (true, "worker=")] {
+        is_busy.store(busy, SeqCst);
+        let mut command = tokio::process::Command::new(INFERRY);
+        command.env_clear().env("HF_ENDPOINT", &url).env("HF_HOME", home.path());
+        command.args(["worker", "--nats", &bus.server.url(), "--engine", &engine.url()]);
+        Process::from_command(command.args(["--tokenizer", "acme/toy@v2"])).logged(outcome).await;
     }
 }

@@ -26,7 +26,8 @@ async fn weights_hold_over_three_workers_and_two_gateways() {
     let gateways = [fleet.gateway().await, fleet.gateway().await];
     let caller = async |number: usize| {
         // The light tenant has twice as many callers, and they buy it nothing.
-        let (name, key) = if number.is_multiple_of(3) { ("heavy", &heavy) } else { ("light", &light) };
+        let (name, key) =
+            if number.is_multiple_of(3) { ("heavy", &heavy) } else { ("light", &light) };
         let gateway = &gateways[number % 2];
         loop {
             assert_eq!(gateway.call(gateway.completion(name), key).await.0, 200);

@@ -1,13 +1,17 @@
 //! Which of several places has a prompt's start in its cache, and whether that is worth its load.
 //!
-//! A place is an engine to its worker, and a worker to its peers. Engines don't tell what they
-//! hold, so a place is taken to hold what it was sent lately.
+//! A place is an engine to its worker, and a worker to its peers. Unless it tells its [`Blocks`],
+//! a place is taken to hold what it was sent lately.
+
+mod blocks;
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+
+pub use blocks::{Blocks, Trail};
 
 /// As token ids, the 16 tokens of vLLM's smallest cached block.
 const MIN_MARK_DISTANCE: usize = 64;
@@ -39,6 +43,11 @@ impl PrefixHashes {
         let mut hasher = PrefixHasher::default();
         hasher.write_ids(ids);
         hasher.finish(key)
+    }
+
+    /// Its marks, and its key.
+    pub fn all(&self) -> impl Iterator<Item = u64> {
+        self.marks.iter().copied().chain(self.key)
     }
 
     /// What a place is worth to this prompt if it holds this many of its marks, and maybe its key.
@@ -107,12 +116,16 @@ impl<T: Copy + Default> Recent<T> {
         self.newer.get(&mark).or_else(|| self.older.get(&mark)).copied()
     }
 
-    /// Changes the value of each of a prompt's marks, and of its key.
-    pub fn update(&mut self, prefix: &PrefixHashes, change: impl Fn(&mut T)) {
+    pub fn forget(&mut self, mark: u64) {
+        self.newer.remove(&mark);
+        self.older.remove(&mark);
+    }
+
+    pub fn update(&mut self, marks: impl IntoIterator<Item = u64>, change: impl Fn(&mut T)) {
         if self.newer.len() >= MARKS_PER_GENERATION {
             self.older = std::mem::take(&mut self.newer);
         }
-        for &mark in prefix.marks.iter().chain(&prefix.key) {
+        for mark in marks {
             let earlier = || self.older.get(&mark).copied().unwrap_or_default();
             change(self.newer.entry(mark).or_insert_with(earlier));
         }
@@ -125,7 +138,7 @@ pub struct Seen(Recent<u8>);
 
 impl Seen {
     pub fn add(&mut self, prefix: &PrefixHashes) {
-        self.0.update(prefix, |uses| *uses = uses.saturating_add(1));
+        self.0.update(prefix.all(), |uses| *uses = uses.saturating_add(1));
     }
 
     pub fn uses(&self, mark: u64) -> u8 {
@@ -133,9 +146,22 @@ impl Seen {
     }
 
     pub fn offer(&self, prefix: &PrefixHashes, load: usize) -> Offer {
+        self.offer_knowing(prefix, load, None)
+    }
+
+    /// `cached_tokens` replaces the guess at how much of the prompt is there.
+    pub fn offer_knowing(
+        &self,
+        prefix: &PrefixHashes,
+        load: usize,
+        cached_tokens: Option<usize>,
+    ) -> Offer {
         let longest = prefix.marks.iter().map_while(|&mark| self.0.get(mark)).zip(1..).last();
         let has_key = prefix.key.is_some_and(|key| self.uses(key) > 0);
-        let worth = prefix.worth(longest.map_or(0, |(_, marks)| marks), has_key);
+        let worth = match cached_tokens {
+            Some(tokens) => prefix.worth(0, has_key).saturating_add(tokens * size_of::<u32>()),
+            None => prefix.worth(longest.map_or(0, |(_, marks)| marks), has_key),
+        };
         Offer { worth, is_shared: longest.is_none_or(|(uses, _)| uses >= SHARED_USES), load }
     }
 }

@@ -8,12 +8,16 @@ use super::{Report, within};
 use crate::engines::EngineFlags;
 
 const PATIENCE: Duration = Duration::from_secs(30);
-const NO_ANSWER: &str = "start the engine with its gRPC server on, as in `vllm serve --grpc`, \
-    wait until it has loaded its model, and give that port to --engine";
+const NO_ANSWER: &str = "start the engine with its gRPC server on, as in `vllm serve --grpc` \
+    (TensorRT-LLM needs the package smg-grpc-proto for that), wait until it has loaded its model, and give that port to --engine";
 
 /// Goes on with those that answer, if a worker would.
-pub async fn check(flags: &EngineFlags, report: &mut Report) -> Option<Connected> {
-    let engines = report.need("engine", flags.engines())?;
+pub async fn check(
+    flags: &EngineFlags,
+    model: Option<&str>,
+    report: &mut Report,
+) -> Option<Connected> {
+    let engines = report.need("engine", flags.engines(model))?;
     let findings = engines.examine().await;
     for (server, outcome) in &findings {
         let (url, protocol) = (&server.url, server.protocol.map_or("", |it| it.name()));

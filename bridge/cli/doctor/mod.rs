@@ -8,6 +8,7 @@ mod nats;
 mod permissions;
 mod policy;
 mod telemetry;
+mod trtllm;
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -21,7 +22,7 @@ use crate::worker::Args;
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut report = Report::default();
     let bus = nats::check(&args.bus, &mut report).await;
-    let engines = engines::check(&args.engines, &mut report).await;
+    let engines = engines::check(&args.engines, args.model.model.as_deref(), &mut report).await;
     let served = engines.as_ref().and_then(|engines| engines.info.model.as_deref());
     let name = args.model.model.as_deref().or(served).map(str::to_owned);
     let mut client = None;
@@ -36,6 +37,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         None => report.skip("permissions", "they need NATS"),
     }
     let model = model::check(&args.model, engines.as_ref(), &mut report).await;
+    model.iter().flat_map(|it| it.name_warning()).for_each(|it| report.warn("model", it));
     let engine = engines.zip(model.as_ref()).and_then(|(engines, model)| {
         let engine = engines.serve(args.model.expectation(model));
         engine.inspect_err(|error| report.fail("engine", error)).ok()
@@ -48,6 +50,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     match (client, engine, model) {
         (Some(client), Some(engine), Some(model)) => {
+            trtllm::check(&*engine, &model, &report).await;
             job::check(&client, &args, engine, model, &mut report).await;
         }
         _ => report.skip("job", "it needs NATS, its permissions, an engine and the model's files"),

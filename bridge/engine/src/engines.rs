@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, future};
-use inferry_generation::EngineInfo;
+use inferry_generation::{EngineInfo, Weights};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-use crate::adapters::{Adapter, Profile, Role};
+use crate::adapters::{Adapter, Profile, Role, Target};
 use crate::expectation::{Expectation, check_role};
-use crate::member::Member;
+use crate::member::{Member, Misfit};
 use crate::router::Router;
 use crate::{Engine, EngineError, Protocol, Server, SetupError, channel};
 
@@ -28,6 +28,8 @@ pub struct Options {
     pub protocols: Vec<Protocol>,
     /// PEM certificates to trust, beside the system's.
     pub ca: Option<Vec<u8>>,
+    /// The name that jobs ask for. If a server has a LoRA adapter of that name, it answers.
+    pub model: Option<String>,
 }
 
 pub struct Engines {
@@ -47,12 +49,16 @@ pub struct Connected {
 impl Engines {
     /// Checks the addresses, and does not connect yet.
     pub fn new(options: Options) -> Result<Self, SetupError> {
-        let Options { engines, prefills, protocols, ca } = options;
+        let Options { engines, prefills, protocols, ca, model } = options;
         let role = if prefills.is_empty() { Role::Whole } else { Role::Decode };
         let roles = (engines.iter().map(|url| (url, role)))
             .chain(prefills.iter().map(|url| (url, Role::Prefill)));
         let member = |(url, role): (&String, Role)| match channel::endpoint(url, ca.as_deref()) {
-            Ok(endpoint) => Ok(Arc::new(Member::new(url, role, endpoint))),
+            Ok(endpoint) => Ok(Arc::new(Member::new(
+                url,
+                role,
+                Target { endpoint, ca: ca.clone(), model: model.clone() },
+            ))),
             // What comes before an `@` may be a password.
             Err(problem) => Err(SetupError {
                 url: url.rsplit('@').next().unwrap_or_default().to_owned(),
@@ -101,6 +107,12 @@ impl Engines {
             url: String::new(),
             problem: "no engine was named".to_owned(),
         })?;
+        // Servers that disagree are not mixed, and the first one's weights are the worker's.
+        let alike = found.iter().map(|(_, adapter)| &adapter.profile().info.weights);
+        let is_alike =
+            |it: &&Weights| it.checkpoint.is_none() || it.checkpoint == info.weights.checkpoint;
+        let version = |it: &Weights| it.version.clone();
+        info.weights.version = alike.filter(is_alike).find_map(version);
         if self.members.iter().any(|member| member.role == Role::Prefill) {
             info.capabilities.engine.push_str(" with a prefill server");
             // The prompt's stay on one server, and the answer's on the other.
@@ -165,20 +177,26 @@ impl Connected {
             .map(|(_, adapter)| adapter.profile().protocol);
         let fleet = Arc::clone(&info);
         let accept = move |server: &Profile, role| {
-            check_role(server, role)?;
+            check_role(server, role).map_err(Misfit::Other)?;
             if let Some(protocol) = split_protocol.filter(|&protocol| protocol != server.protocol) {
-                return Err(format!(
+                return Err(Misfit::Other(format!(
                     "prefill speaks {}, and every server of a split must",
                     protocol.name()
-                ));
+                )));
             }
-            expected.check(server, &fleet)
+            expected.check(server, &fleet).map_err(Misfit::Other)?;
+            expected.other_weights(server, &fleet.weights).map(Misfit::Weights).map_or(Ok(()), Err)
         };
         for (at, adapter) in found {
             let member = &members[at];
-            accept(adapter.profile(), member.role)
-                .map_err(|problem| SetupError { url: member.url.clone(), problem })?;
-            member.put_in_service(adapter);
+            match accept(adapter.profile(), member.role) {
+                Ok(()) => member.put_in_service(adapter),
+                // As in the middle of an upgrade. Its watcher says so.
+                Err(Misfit::Weights(_)) => {}
+                Err(Misfit::Other(problem)) => {
+                    return Err(SetupError { url: member.url.clone(), problem });
+                }
+            }
         }
         let mut watchers = JoinSet::new();
         for member in members.iter().cloned() {

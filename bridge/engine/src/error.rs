@@ -10,6 +10,9 @@ pub enum EngineError {
     Rejected(String),
     #[error("the engine is overloaded: {0}")]
     Overloaded(String),
+    /// gRPC's Python servers cancel a burst's calls before the engine has seen them.
+    #[error("the engine is overloaded: {0}")]
+    Shed(String),
     #[error("the engine is unavailable: {0}")]
     Lost(String),
     #[error("the engine failed: {0}")]
@@ -61,7 +64,7 @@ impl EngineError {
     pub(crate) fn word(&self) -> &'static str {
         match self {
             Self::Rejected(_) => "engine_rejected",
-            Self::Overloaded(_) => "overloaded",
+            Self::Overloaded(_) | Self::Shed(_) => "overloaded",
             Self::Lost(_) => "engine_lost",
             _ => "engine_failed",
         }
@@ -74,9 +77,12 @@ impl EngineError {
 
 impl From<Status> for EngineError {
     fn from(status: Status) -> Self {
-        // Only a status that this side made up, for a broken connection, has a source.
+        // Only a status that this side made up, for a broken connection or stream, has a source.
         let causes = || std::iter::successors(status.source(), |error| (*error).source());
-        if let Some(cause) = causes().last() {
+        let is_cancel = |it: &h2::Error| it.is_reset() && it.reason() == Some(h2::Reason::CANCEL);
+        if causes().filter_map(|cause| cause.downcast_ref()).any(is_cancel) {
+            return Self::Shed("it has cancelled the call".to_owned());
+        } else if let Some(cause) = causes().last() {
             let is_unreachable = causes().any(|cause| cause.is::<ConnectError>());
             let lead = if is_unreachable { UNREACHABLE } else { "" };
             return Self::Lost(format!("{lead}{cause}"));
@@ -89,7 +95,8 @@ impl From<Status> for EngineError {
             Code::InvalidArgument | Code::FailedPrecondition => Self::Rejected(message),
             Code::ResourceExhausted => Self::Overloaded(message),
             Code::Unavailable => Self::unavailable(message),
-            Code::Cancelled | Code::DeadlineExceeded => Self::Lost(message),
+            Code::Cancelled => Self::Shed(message),
+            Code::DeadlineExceeded => Self::Lost(message),
             Code::Unimplemented => Self::Unimplemented(message),
             _ => Self::Failed(message),
         }

@@ -1,6 +1,6 @@
 //! What a server must be like to take a worker's calls.
 
-use inferry_generation::{Constraint, EngineInfo, Generation};
+use inferry_generation::{Constraint, EngineInfo, Generation, Weights};
 
 use crate::Protocol;
 use crate::adapters::{Profile, Role};
@@ -11,7 +11,7 @@ pub struct Expectation {
     pub tokenizer_size: u32,
     /// No flag names the model, so all servers must agree on its name.
     pub same_name: bool,
-    /// No flag names the revision, so all servers must agree on their weight version.
+    /// No flag names the revision, so all servers must agree on their weights.
     pub same_weights: bool,
 }
 
@@ -27,14 +27,6 @@ impl Expectation {
                 "it serves {name:?} and another {other:?}: if they are one model, set --model"
             ));
         }
-        // SGLang always tells its version, so there no version is a version too.
-        let tells_version = server.weight_version.is_some() || profile.protocol.is_sglang();
-        if self.same_weights && tells_version && server.weight_version != fleet.weight_version {
-            let version = server.weight_version.as_deref().unwrap_or("default");
-            return Err(format!(
-                "its weight version {version:?} is not the worker's: if they are alike, set --revision"
-            ));
-        }
         match (server.vocab_size, self.tokenizer_size) {
             // Models pad their vocabulary, and tokenizers may have a few ids that their model lacks.
             (Some(size), ours)
@@ -46,6 +38,24 @@ impl Expectation {
             }
             _ => Ok(()),
         }
+    }
+
+    /// How a server's weights differ from the worker's, if they do.
+    pub(crate) fn other_weights(self, profile: &Profile, fleet: &Weights) -> Option<String> {
+        let Weights { checkpoint, version, adapter } = &profile.info.weights;
+        // These always tell their version, so there no version is a version too.
+        let tells_version =
+            profile.protocol.is_sglang() || profile.protocol == Protocol::VllmNative;
+        let difference = match (checkpoint, &fleet.checkpoint) {
+            _ if !self.same_weights => return None,
+            (Some(own), Some(other)) if own != other => format!("checkpoint {own:?}"),
+            _ if *version != fleet.version && (tells_version || version.is_some()) => {
+                format!("weight version {:?}", version.as_deref().unwrap_or("default"))
+            }
+            _ if *adapter != fleet.adapter => "LoRA adapter".to_owned(),
+            _ => return None,
+        };
+        Some(format!("its {difference} is not the worker's: if they are alike, set --revision"))
     }
 }
 
@@ -86,6 +96,7 @@ pub(crate) fn can_take(server: &EngineInfo, fleet: &EngineInfo, call: &Generatio
         && (able.hidden_states || !sampling.hidden_states)
         && sampling.repetition_penalty <= able.max_repetition_penalty.into()
         && sampling.logit_bias.iter().all(|&(id, _)| id < able.biasable_ids.min(id_limit))
+        && (sampling.logit_bias.is_empty() || able.takes_bias(sampling.vocab_size))
         // If the fleet takes no seed, the job was warned.
         && (!fleet.capabilities.seeded || call.seed.is_none_or(fits_seed))
         && (fleet.vocab_size.is_some_and(|size| size <= id_limit) || ids.all(|&id| id < id_limit))

@@ -8,8 +8,8 @@ use inferry_generation::Generation;
 use inferry_telemetry::{Span, SpanKind};
 use tokio::time::timeout;
 
-use crate::adapters::{Adapter, Part, Profile};
-use crate::member::{Member, check, silent};
+use crate::adapters::{Part, Profile};
+use crate::member::{Member, Service, check, silent};
 use crate::{EngineError, Steps};
 
 /// A failed call's caller is waiting, so the check that it sets off is shorter.
@@ -18,7 +18,8 @@ const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
 /// One call's claim on a server. It counts as load until it is dropped.
 pub(crate) struct CallGuard {
     member: Arc<Member>,
-    adapter: Arc<dyn Adapter>,
+    service: Arc<Service>,
+    rank: usize,
     /// Set when the call fails.
     pub fault: Arc<OnceLock<Fault>>,
 }
@@ -33,17 +34,23 @@ pub(crate) enum Fault {
 }
 
 impl CallGuard {
-    pub fn new(member: Arc<Member>, adapter: Arc<dyn Adapter>) -> Self {
+    pub fn new(member: Arc<Member>, service: Arc<Service>, rank: usize) -> Self {
         member.calls.fetch_add(1, Relaxed);
-        Self { member, adapter, fault: Arc::default() }
+        service.ranks[rank].calls.fetch_add(1, Relaxed);
+        Self { member, service, rank, fault: Arc::default() }
+    }
+
+    /// Its rank's number in the whole engine.
+    pub fn rank(&self) -> u32 {
+        self.profile().ranks[self.rank]
     }
 
     pub fn profile(&self) -> &Profile {
-        self.adapter.profile()
+        self.service.adapter.profile()
     }
 
     pub fn host(&self) -> &str {
-        self.member.endpoint.uri().host().unwrap_or_default()
+        self.member.target.endpoint.uri().host().unwrap_or_default()
     }
 
     pub fn call(self, generation: &Generation, part: Part) -> Steps {
@@ -56,7 +63,7 @@ impl CallGuard {
         // Either side of SGLang's pair fails that way when their transfer does.
         let suspects_constraint =
             generation.sampling.constraint.is_some() && !matches!(part, Part::Meet(_));
-        let steps = self.adapter.call(&generation, part);
+        let steps = self.service.adapter.call(&generation, part, self.rank);
         let (member, fault) = (Arc::clone(&self.member), Arc::clone(&self.fault));
         let guard = Arc::new(self);
         let mut steps = steps.or_else(move |error| {
@@ -82,7 +89,7 @@ impl CallGuard {
     fn span(&self, generation: &Generation) -> Span {
         let mut span = Span::start(SpanKind::Client, generation.trace.as_ref(), || "generate");
         span.set_text("server.address", self.host());
-        span.set_some("server.port", self.member.endpoint.uri().port_u16().map(i64::from));
+        span.set_some("server.port", self.member.target.endpoint.uri().port_u16().map(i64::from));
         span.set("inferry.engine.protocol", self.profile().protocol.name());
         span.set("inferry.engine.role", self.member.role.name());
         span
@@ -99,13 +106,13 @@ impl CallGuard {
         let verdict = match &error {
             // Another server has taken its address.
             EngineError::Unimplemented(_) => Ok(Err(error.clone())),
-            _ if may_be_lost => timeout(DIAGNOSIS_TIMEOUT, check(&*self.adapter)).await,
+            _ if may_be_lost => timeout(DIAGNOSIS_TIMEOUT, check(&*self.service.adapter)).await,
             _ => Ok(Ok(())),
         };
         let is_lost = may_be_lost && !error.is_unreachable() && !matches!(verdict, Ok(Ok(())));
         let _ = self.fault.set(if is_lost { Fault::ServerLost } else { Fault::OfCall });
         if let Ok(Err(cause)) = &verdict {
-            self.member.take_out(&self.adapter, cause);
+            self.member.take_out(&self.service, cause);
         }
         match (error, verdict) {
             (EngineError::Failed(message), Ok(Err(_))) => EngineError::Lost(message),
@@ -120,5 +127,6 @@ impl CallGuard {
 impl Drop for CallGuard {
     fn drop(&mut self) {
         self.member.calls.fetch_sub(1, Relaxed);
+        self.service.ranks[self.rank].calls.fetch_sub(1, Relaxed);
     }
 }

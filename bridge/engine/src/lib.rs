@@ -11,12 +11,14 @@ mod expectation;
 mod guard;
 mod member;
 mod protocol;
+mod rank;
 mod router;
 mod split;
 
 use futures_util::stream::BoxStream;
 use inferry_generation::{Generation, Step};
 
+pub use adapters::aborts_sent;
 pub use engines::{Connected, Engines, Options};
 pub use error::{EngineError, SetupError};
 pub use expectation::Expectation;
@@ -38,6 +40,12 @@ pub struct Server {
 pub trait Engine: Send + Sync {
     /// Whether a call has a chance now.
     fn is_available(&self) -> bool;
+
+    /// No server has the weights that it started with, and one has others.
+    fn has_new_weights(&self) -> bool;
+
+    /// How many calls busier its idlest server is than this worker's own calls show.
+    fn pressure(&self) -> usize;
 
     fn servers(&self) -> Vec<Server>;
 

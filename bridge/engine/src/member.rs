@@ -1,16 +1,15 @@
 //! One server: finding out what it is, and watching its health.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
-use tonic::transport::Endpoint;
 
-use crate::adapters::{Adapter, Profile, Role};
+use crate::adapters::{Adapter, Profile, Role, Target};
+use crate::rank::{self, Rank};
 use crate::{EngineError, Protocol, Server};
-use inferry_affinity::Seen;
 
 const DETECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
@@ -22,25 +21,48 @@ pub(crate) struct Member {
     pub url: String,
     /// What the flags take it for.
     pub role: Role,
-    pub endpoint: Endpoint,
+    pub target: Target,
     /// Set while the server is in service.
-    adapter: Mutex<Option<Arc<dyn Adapter>>>,
+    service: Mutex<Option<Arc<Service>>>,
     went_down: Notify,
     /// A server that hangs or loses power closes no connection, so its calls must be told.
     pub hung: Arc<Notify>,
     /// All that its calls have yielded. One that is only too busy for its health check still streams.
     pub steps: AtomicUsize,
     pub calls: AtomicUsize,
-    seen: Mutex<Seen>,
+    /// It is well, and out of service only for that.
+    pub has_other_weights: AtomicBool,
+}
+
+/// A server from one detection to its next fault. It may have restarted then, with an empty cache.
+pub(crate) struct Service {
+    pub adapter: Arc<dyn Adapter>,
+    pub ranks: Vec<Rank>,
+}
+
+/// Why a healthy server gets no calls.
+pub(crate) enum Misfit {
+    Weights(String),
+    Other(String),
 }
 
 impl Member {
-    pub fn new(url: &str, role: Role, endpoint: Endpoint) -> Self {
-        let (adapter, went_down, hung, steps, calls, seen) = Default::default();
-        Self { url: url.to_owned(), role, endpoint, adapter, went_down, hung, steps, calls, seen }
+    pub fn new(url: &str, role: Role, target: Target) -> Self {
+        let (service, went_down, hung, steps, calls, has_other_weights) = Default::default();
+        Self {
+            url: url.to_owned(),
+            role,
+            target,
+            service,
+            went_down,
+            hung,
+            steps,
+            calls,
+            has_other_weights,
+        }
     }
 
-    pub fn adapter(&self) -> Option<Arc<dyn Adapter>> {
+    pub fn service(&self) -> Option<Arc<Service>> {
         self.slot().clone()
     }
 
@@ -48,21 +70,17 @@ impl Member {
         Server {
             url: self.url.clone(),
             role: self.role.name(),
-            protocol: self.adapter().map(|adapter| adapter.profile().protocol),
+            protocol: self.service().map(|it| it.adapter.profile().protocol),
             calls: self.calls.load(Relaxed),
         }
     }
 
-    /// The prompts that its cache is taken to hold.
-    pub fn seen(&self) -> MutexGuard<'_, Seen> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Finds the server's protocol, on a new connection. Only a healthy server is returned.
     pub async fn detect(&self, protocols: &[Protocol]) -> Result<Arc<dyn Adapter>, EngineError> {
-        let channel = self.endpoint.connect_lazy();
+        let channel = self.target.endpoint.connect_lazy();
         for protocol in protocols {
-            let reply = timeout(DETECT_TIMEOUT, protocol.connect(channel.clone())).await;
+            let reply =
+                timeout(DETECT_TIMEOUT, protocol.connect(channel.clone(), &self.target)).await;
             match reply.map_err(|_| silent())? {
                 Err(EngineError::Unimplemented(_)) => {}
                 Err(error) => return Err(error),
@@ -75,9 +93,8 @@ impl Member {
 
     pub fn put_in_service(&self, adapter: Arc<dyn Adapter>) {
         let protocol = adapter.profile().protocol.name();
-        // It may have restarted, with an empty cache.
-        *self.seen() = Seen::default();
-        *self.slot() = Some(adapter);
+        let ranks = adapter.profile().ranks.iter().map(|_| Rank::default()).collect();
+        *self.slot() = Some(Arc::new(Service { adapter, ranks }));
         tracing::info!(engine = self.url, protocol, "engine in service");
     }
 
@@ -85,36 +102,35 @@ impl Member {
     pub async fn watch(
         &self,
         protocols: &[Protocol],
-        accept: impl Fn(&Profile) -> Result<(), String>,
+        accept: impl Fn(&Profile) -> Result<(), Misfit>,
     ) {
         let mut last_cause = String::new();
         loop {
-            if let Some(adapter) = self.adapter() {
-                let failure = async {
-                    sleep(CHECK_EVERY).await;
-                    let steps = self.steps.load(Relaxed);
-                    if let Err(error) = check(&*adapter).await {
-                        self.take_out(&adapter, &error);
-                        if error == silent() && self.steps.load(Relaxed) == steps {
-                            self.hung.notify_waiters();
-                        }
-                    }
+            if let Some(service) = self.service() {
+                let events = async {
+                    rank::follow(&*service.adapter, &service.ranks).await;
+                    std::future::pending().await
                 };
                 tokio::select! {
-                    () = failure => {}
+                    () = self.until_fault(&service) => {}
                     () = self.went_down.notified() => {}
+                    () = events => {}
                 }
                 last_cause.clear();
                 continue;
             }
-            let (cause, pause) = match self.detect(protocols).await {
-                Ok(adapter) => match accept(adapter.profile()) {
-                    Ok(()) => {
-                        self.put_in_service(adapter);
-                        continue;
-                    }
-                    Err(cause) => (cause, RECONSIDER_EVERY),
-                },
+            let found = self.detect(protocols).await.map(|it| accept(it.profile()).map(|()| it));
+            self.has_other_weights.store(matches!(found, Ok(Err(Misfit::Weights(_)))), Relaxed);
+            let (cause, pause) = match found {
+                Ok(Ok(adapter)) => {
+                    self.put_in_service(adapter);
+                    continue;
+                }
+                Ok(Err(Misfit::Weights(cause) | Misfit::Other(cause))) => {
+                    // A call that was frozen meanwhile would go on under the new weights.
+                    self.hung.notify_waiters();
+                    (cause, RECONSIDER_EVERY)
+                }
                 Err(error) => (error.to_string(), RETRY_EVERY),
             };
             if cause != last_cause {
@@ -125,23 +141,40 @@ impl Member {
         }
     }
 
-    /// Does nothing if the server has been detected anew since `adapter` was made.
-    pub fn take_out(&self, adapter: &Arc<dyn Adapter>, cause: &EngineError) {
-        if self.slot().take_if(|current| Arc::ptr_eq(current, adapter)).is_some() {
+    async fn until_fault(&self, service: &Arc<Service>) {
+        loop {
+            sleep(CHECK_EVERY).await;
+            let steps = self.steps.load(Relaxed);
+            let Err(error) = check(&*service.adapter).await else { continue };
+            if error == silent() && self.steps.load(Relaxed) == steps {
+                self.hung.notify_waiters();
+            }
+            return self.take_out(service, &error);
+        }
+    }
+
+    /// Does nothing if the server has been detected anew since `service` was made.
+    pub fn take_out(&self, service: &Arc<Service>, cause: &EngineError) {
+        if self.slot().take_if(|current| Arc::ptr_eq(current, service)).is_some() {
             tracing::warn!(engine = self.url, cause = cause.to_string(), "engine out of service");
             self.went_down.notify_one();
         }
     }
 
-    fn slot(&self) -> MutexGuard<'_, Option<Arc<dyn Adapter>>> {
-        self.adapter.lock().unwrap_or_else(PoisonError::into_inner)
+    fn slot(&self) -> MutexGuard<'_, Option<Arc<Service>>> {
+        self.service.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 pub(crate) async fn check(adapter: &dyn Adapter) -> Result<(), EngineError> {
-    match timeout(adapter.health_timeout(), adapter.is_healthy()).await.map_err(|_| silent())? {
-        Ok(true) => Ok(()),
-        Ok(false) => Err(EngineError::Lost("it reports that it is not healthy".to_owned())),
+    let asking = async { tokio::try_join!(adapter.is_healthy(), adapter.weights()) };
+    match timeout(adapter.health_timeout(), asking).await.map_err(|_| silent())? {
+        Ok((false, _)) => Err(EngineError::Lost("it reports that it is not healthy".to_owned())),
+        Ok((_, weights)) if weights != adapter.profile().info.weights => {
+            Err(EngineError::Lost("it has other weights now".to_owned()))
+        }
+        // A burst can hit this call too.
+        Ok(_) | Err(EngineError::Shed(_) | EngineError::Overloaded(_)) => Ok(()),
         Err(lost @ EngineError::Lost(_)) => Err(lost),
         Err(error) => Err(EngineError::Lost(format!("its health check failed: {error}"))),
     }

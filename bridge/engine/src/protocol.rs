@@ -4,7 +4,7 @@ use inferry_generation::Capabilities;
 use tonic::transport::Channel;
 
 use crate::EngineError;
-use crate::adapters::{Adapter, sglang_native, sglang_smg, trtllm, vllm_native, vllm_smg};
+use crate::adapters::{Adapter, Target, sglang_native, sglang_smg, trtllm, vllm_native, vllm_smg};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -57,19 +57,26 @@ impl Protocol {
             Self::SglangNative => {
                 Capabilities { raw_logprobs: false, max_repetition_penalty: 2, ..named("SGLang") }
             }
-            Self::Trtllm => {
-                Capabilities { hidden_states: false, seeds: 0..=i64::MAX, ..named("TensorRT-LLM") }
-            }
+            Self::Trtllm => Capabilities {
+                hidden_states: false,
+                seeds: 0..=i64::MAX,
+                dense_bias: true,
+                ..named("TensorRT-LLM")
+            },
         }
     }
 
     /// Asks a server about its model. It is `Unimplemented` if the server speaks another protocol.
-    pub(crate) async fn connect(self, channel: Channel) -> Result<Arc<dyn Adapter>, EngineError> {
+    pub(crate) async fn connect(
+        self,
+        channel: Channel,
+        target: &Target,
+    ) -> Result<Arc<dyn Adapter>, EngineError> {
         Ok(match self {
             Self::VllmSmg => Arc::new(vllm_smg::connect(channel).await?),
-            Self::VllmNative => Arc::new(vllm_native::connect(channel).await?),
+            Self::VllmNative => Arc::new(vllm_native::connect(channel, target).await?),
             Self::SglangSmg => Arc::new(sglang_smg::connect(channel).await?),
-            Self::SglangNative => Arc::new(sglang_native::connect(channel).await?),
+            Self::SglangNative => Arc::new(sglang_native::connect(channel, target).await?),
             Self::Trtllm => Arc::new(trtllm::connect(channel).await?),
         })
     }

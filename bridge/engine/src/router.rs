@@ -3,22 +3,27 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, TryFutureExt, stream};
 use inferry_generation::{EngineInfo, Generation, Step};
 use tokio::task::JoinSet;
 
-use crate::adapters::{Adapter, Part, Role};
+use crate::adapters::{Part, Role};
 use crate::expectation::can_take;
 use crate::guard::{CallGuard, Fault};
-use crate::member::Member;
+use crate::member::{Member, Service};
+use crate::rank::{Rank, Wanted};
 use crate::{Engine, EngineError, Server, Steps, split};
-use inferry_affinity::{PrefixHashes, choose};
+use inferry_affinity::{PrefixHashes, Trail, choose};
 
 /// SGLang reports a few tokens less than other engines for the same context.
 const CONTEXT_SLACK: usize = 16;
 /// One lost server is bad luck. After two, the job may be what kills them.
 const MAX_SERVERS_LOST: usize = 2;
+
+/// Before each new try of a call that a burst has cost its place. Then it is the caller's to retry.
+const SHED_PAUSES_MS: [u64; 6] = [25, 50, 100, 200, 400, 800];
 
 pub(crate) struct Router {
     pool: Arc<Pool>,
@@ -47,8 +52,19 @@ impl Engine for Router {
     fn is_available(&self) -> bool {
         let Pool { members, roles, .. } = &*self.pool;
         let serves =
-            |role| members.iter().any(|member| member.role == role && member.adapter().is_some());
+            |role| members.iter().any(|member| member.role == role && member.service().is_some());
         roles.iter().copied().all(serves)
+    }
+
+    fn has_new_weights(&self) -> bool {
+        let members = &self.pool.members;
+        members.iter().any(|member| member.has_other_weights.load(Relaxed))
+            && members.iter().all(|member| member.service().is_none())
+    }
+
+    fn pressure(&self) -> usize {
+        let services = self.pool.members.iter().filter_map(|member| member.service());
+        services.filter_map(|it| it.ranks.iter().map(Rank::pressure).min()).min().unwrap_or(0)
     }
 
     fn servers(&self) -> Vec<Server> {
@@ -71,7 +87,8 @@ impl Pool {
         let mut tried = vec![false; self.members.len()];
         let mut last_error = EngineError::Lost("no healthy one can take the job".to_owned());
         let turn = self.turn.fetch_add(1, Relaxed);
-        let (prefix, mut servers_lost) = (self.prefix(generation), 0);
+        let (prefix, mut servers_lost) = (self.wanted(generation), 0);
+        let mut pauses = SHED_PAUSES_MS.into_iter();
         loop {
             let picks =
                 self.roles.iter().map(|&role| self.pick(role, generation, &prefix, &tried, turn));
@@ -88,6 +105,12 @@ impl Pool {
                 // The job is at fault, so another server would say the same.
                 Err(error @ (EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_))) => {
                     return Err(error);
+                }
+                Err(EngineError::Shed(message)) => {
+                    drop(steps);
+                    let pause = pauses.next().ok_or(EngineError::Overloaded(message))?;
+                    tokio::time::sleep(Duration::from_millis(pause + turn as u64 % pause)).await;
+                    continue;
                 }
                 Err(error) => error,
             };
@@ -112,11 +135,13 @@ impl Pool {
     }
 
     /// Empty where there is no choice of servers to read the prompt.
-    fn prefix(&self, generation: &Generation) -> PrefixHashes {
-        match self.members.iter().filter(|member| member.role != Role::Decode).count() {
-            ..=1 => PrefixHashes::default(),
-            _ => PrefixHashes::of_ids(&generation.prompt, generation.sampling.cache_key.as_deref()),
+    fn wanted(&self, Generation { prompt, sampling, .. }: &Generation) -> Wanted {
+        let readers = self.members.iter().filter(|member| member.role != Role::Decode);
+        if readers.map(|it| it.service().map_or(1, |it| it.ranks.len())).sum::<usize>() <= 1 {
+            return Wanted::default();
         }
+        let prefix = PrefixHashes::of_ids(prompt, sampling.cache_key.as_deref());
+        Wanted { prefix, trail: Trail::of(prompt) }
     }
 
     fn candidates(
@@ -124,38 +149,42 @@ impl Pool {
         role: Role,
         generation: &Generation,
         tried: &[bool],
-    ) -> impl Iterator<Item = (usize, Arc<dyn Adapter>)> {
+    ) -> impl Iterator<Item = (usize, Arc<Service>)> {
         (self.members.iter().enumerate())
             .filter(move |&(at, member)| member.role == role && !tried[at])
-            .filter_map(|(at, member)| Some((at, member.adapter()?)))
-            .filter(|(_, adapter)| can_take(&adapter.profile().info, &self.fleet, generation))
+            .filter_map(|(at, member)| Some((at, member.service()?)))
+            .filter(|(_, it)| can_take(&it.adapter.profile().info, &self.fleet, generation))
     }
 
     fn pick(
         &self,
         role: Role,
         generation: &Generation,
-        prefix: &PrefixHashes,
+        prompt: &Wanted,
         tried: &[bool],
         turn: usize,
     ) -> Option<(usize, CallGuard)> {
-        let mut candidates: Vec<_> = self.candidates(role, generation, tried).collect();
+        let each_rank = |(at, service): (usize, Arc<Service>)| {
+            (0..service.ranks.len()).map(move |rank| (at, Arc::clone(&service), rank))
+        };
+        let mut candidates =
+            Vec::from_iter(self.candidates(role, generation, tried).flat_map(each_rank));
         let first = turn.checked_rem(candidates.len())?;
         candidates.rotate_left(first);
         let needed = generation.prompt.len() + generation.max_tokens as usize;
-        let has_room = |(_, adapter): &(usize, Arc<dyn Adapter>)| {
-            adapter.profile().info.context_length as usize + CONTEXT_SLACK >= needed
+        let has_room = |(_, service, _): &(usize, Arc<Service>, usize)| {
+            service.adapter.profile().info.context_length as usize + CONTEXT_SLACK >= needed
         };
         if candidates.iter().any(has_room) {
             candidates.retain(has_room);
         }
-        let offer = |member: &Member| member.seen().offer(prefix, member.calls.load(Relaxed));
-        let offers = Vec::from_iter(candidates.iter().map(|(at, _)| offer(&self.members[*at])));
-        let (at, adapter) = candidates.swap_remove(choose(&offers)?);
+        let offers =
+            Vec::from_iter(candidates.iter().map(|(_, it, rank)| it.ranks[*rank].offer(prompt)));
+        let (at, service, rank) = candidates.swap_remove(choose(&offers)?);
         // A decode server is handed the prompt's cache, so only its load counts.
         if role != Role::Decode {
-            self.members[at].seen().add(prefix);
+            service.ranks[rank].expect(prompt);
         }
-        Some((at, CallGuard::new(Arc::clone(&self.members[at]), adapter)))
+        Some((at, CallGuard::new(Arc::clone(&self.members[at]), service, rank)))
     }
 }

@@ -60,18 +60,22 @@ async fn in_turn(
         EngineError::Nonsense(problem.to_owned())
     })?;
 
-    let rest = with(Sampling { prompt_logprobs: None, ..sampling() });
-    let answer = decode.call(&rest, Part::TakeOver(handover)).map_ok(about_answer);
+    // If prefill has scored the prompt, decode must too, or for some models it loads a wrong state.
+    let answer = decode.call(&generation, Part::TakeOver(handover)).map_ok(about_answer);
     Ok(stream::iter([Ok(about_prompt(whole))]).chain(answer).boxed())
 }
 
 /// SGLang: both get the call at once, and meet in a room of prefill's bootstrap server.
 fn side_by_side(prefill: CallGuard, decode: CallGuard, generation: &Generation) -> Steps {
+    // The low bits of a UUIDv4 are random, and one protocol has only 31 for the room. Decode takes
+    // the room's remainder for prefill's rank.
+    let (random, count) =
+        (uuid::Uuid::new_v4().as_u128() as u32 >> 2, prefill.profile().rank_count);
+    let room = (random - random % count + prefill.rank() % count).cast_signed();
     let part = Part::Meet(Bootstrap {
         host: prefill.host().to_owned(),
         port: prefill.profile().bootstrap_port,
-        // The low bits of a UUIDv4 are random, and one protocol has only 31 for the room.
-        room: uuid::Uuid::new_v4().as_u128() as i32 & i32::MAX,
+        room,
     });
     let mut pair = Pair {
         decode: decode.call(generation, part.clone()),

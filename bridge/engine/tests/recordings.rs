@@ -66,7 +66,7 @@ fn generation(folder: &str, recording: &Recording) -> Generation {
         presence_penalty: 0.0,
         repetition_penalty: 1.0,
         logit_bias: read::<BTreeMap<_, _>>(&seen["logit_bias"]).into_iter().collect(),
-        vocab_size: 49_152,
+        vocab_size: Some(49_152),
         stop_token_ids: read(&seen["stop_token_ids"]),
         eos_token_ids: vec![EOS],
         ignore_eos: read(&seen["ignore_eos"]),
@@ -198,7 +198,7 @@ async fn the_model_and_its_cache_are_reported() {
             (context, vocab_size, cached),
             "{folder}"
         );
-        assert_eq!(info.weight_version, None);
+        assert_eq!(info.weights.version, None);
         assert_eq!(info.capabilities.hidden_states, folder == SGLANG_NATIVE);
     }
 }

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError};
@@ -12,24 +13,51 @@ pub type OnProgress = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 /// One model on the hub. It shares the cache and the `HF_*` variables of Hugging Face's own tools.
 pub struct Hub {
     id: String,
+    revision: String,
     client: HFClient,
-    offline: bool,
+    /// Also once the hub has asked for fewer requests.
+    offline: AtomicBool,
     on_progress: Option<OnProgress>,
 }
 
 impl Hub {
-    pub fn new(id: &str, on_progress: Option<OnProgress>) -> Result<Self, FilesError> {
-        if !is_hub_id(id) {
-            return Err(FilesError::NoSuchSource(id.to_owned()));
+    /// `source` is an id, with any `@REVISION`: a branch, a tag or a commit.
+    pub fn new(source: &str, on_progress: Option<OnProgress>) -> Result<Self, FilesError> {
+        let (id, revision) = source.split_once('@').unwrap_or((source, "main"));
+        if id.split('/').count() > 2 || !is_hub_path(id) || !is_hub_path(revision) {
+            return Err(FilesError::NoSuchSource(source.to_owned()));
         }
         let client = HFClient::new().map_err(|error| failure(id, "files", &error))?;
         let offline = std::env::var("HF_HUB_OFFLINE")
             .is_ok_and(|value| ["1", "on", "true", "yes"].contains(&value.to_lowercase().as_str()));
-        Ok(Self { id: id.to_owned(), client, offline, on_progress })
+        Ok(Self {
+            id: id.to_owned(),
+            revision: revision.to_owned(),
+            client,
+            offline: offline.into(),
+            on_progress,
+        })
     }
 
     /// The file's path in the cache, or `None` if the model has no such file.
     pub async fn download(&self, name: &str) -> Result<Option<PathBuf>, FilesError> {
+        let outcome = match self.fetch(name).await {
+            Err(refusal @ HFError::RateLimited { .. }) => {
+                self.offline.store(true, Relaxed);
+                self.fetch(name).await.map_err(|it| {
+                    if matches!(it, HFError::EntryNotFound { .. }) { it } else { refusal }
+                })
+            }
+            outcome => outcome,
+        };
+        match outcome {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(failure(&self.id, name, &error)),
+        }
+    }
+
+    async fn fetch(&self, name: &str) -> Result<PathBuf, HFError> {
         let (owner, model) = hf_hub::split_id(&self.id);
         let progress =
             self.on_progress.clone().map(|report| Reporter { name: name.into(), report });
@@ -37,13 +65,10 @@ impl Hub {
         let download = repository
             .download_file()
             .filename(name)
-            .local_files_only(self.offline)
+            .revision(&self.revision)
+            .local_files_only(self.offline.load(Relaxed))
             .maybe_progress(progress.map(Progress::new));
-        match download.send().await {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(error) => Err(failure(&self.id, name, &error)),
-        }
+        download.send().await
     }
 }
 
@@ -52,12 +77,12 @@ fn failure(id: &str, name: &str, error: &HFError) -> FilesError {
 }
 
 /// Tells an id from the path of a folder that is missing.
-fn is_hub_id(text: &str) -> bool {
+fn is_hub_path(text: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    text.split('/').count() <= 2 && text.split('/').all(is_name)
+    text.split('/').all(is_name)
 }
 
 struct Reporter {

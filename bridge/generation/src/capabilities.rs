@@ -11,8 +11,18 @@ pub struct EngineInfo {
     /// The model's, which is often padded past the tokenizer's. Unset unless it is the true one.
     pub vocab_size: Option<u32>,
     pub eos_token_ids: Vec<u32>,
-    pub weight_version: Option<String>,
+    pub weights: Weights,
     pub capabilities: Capabilities,
+}
+
+/// What an engine says that it has loaded.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Weights {
+    /// A hub id, or a path on the engine's machine.
+    pub checkpoint: Option<String>,
+    pub version: Option<String>,
+    /// The LoRA adapter that calls select: its name and its path.
+    pub adapter: Option<(String, String)>,
 }
 
 /// What an engine can take. A job that asks for more is refused before the engine sees it.
@@ -37,6 +47,8 @@ pub struct Capabilities {
     pub max_logit_bias: usize,
     /// Only ids below this one can have a `logit_bias`.
     pub biasable_ids: u32,
+    /// A bias goes as that many values, and fails every running call unless the model has as many.
+    pub dense_bias: bool,
     /// How many ending tokens the engine can hold back for `min_tokens`.
     pub max_masked_tokens: usize,
 }
@@ -46,7 +58,7 @@ impl EngineInfo {
     pub fn and(mut self, other: &Self) -> Self {
         self.model = self.model.or(other.model.clone());
         self.tokenizer = self.tokenizer.or(other.tokenizer.clone());
-        self.weight_version = self.weight_version.or(other.weight_version.clone());
+        self.weights.checkpoint = self.weights.checkpoint.or(other.weights.checkpoint.clone());
         self.context_length = self.context_length.min(other.context_length);
         self.vocab_size = self.vocab_size.into_iter().chain(other.vocab_size).min();
         self.eos_token_ids.extend(&other.eos_token_ids);
@@ -72,10 +84,16 @@ impl Capabilities {
             max_repetition_penalty: 100,
             max_top_logprobs: 20,
             biasable_ids: u32::MAX,
+            dense_bias: false,
             // Past these two, vLLM's GPU runner raises an exception inside the engine's own loop.
             max_logit_bias: 1024,
             max_masked_tokens: 128,
         }
+    }
+
+    /// Whether a `logit_bias` is safe for a model with so many logits.
+    pub fn takes_bias(&self, logits: Option<u32>) -> bool {
+        !self.dense_bias || logits == Some(self.biasable_ids)
     }
 
     fn and(self, other: &Self) -> Self {
@@ -94,6 +112,7 @@ impl Capabilities {
             max_top_logprobs: self.max_top_logprobs.min(other.max_top_logprobs),
             max_logit_bias: self.max_logit_bias.min(other.max_logit_bias),
             biasable_ids: self.biasable_ids.min(other.biasable_ids),
+            dense_bias: self.dense_bias || other.dense_bias,
             max_masked_tokens: self.max_masked_tokens.min(other.max_masked_tokens),
             engine: if is_named {
                 self.engine

@@ -32,7 +32,7 @@ impl Generation {
 }
 
 /// What all the calls of a job have in common.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sampling {
     /// 0 is greedy.
     pub temperature: f32,
@@ -43,8 +43,8 @@ pub struct Sampling {
     pub presence_penalty: f32,
     pub repetition_penalty: f32,
     pub logit_bias: Vec<(u32, f32)>,
-    /// The length of the model's logits, as far as its files and the engine tell.
-    pub vocab_size: u32,
+    /// The length of the model's logits, if its files or the engine tell.
+    pub vocab_size: Option<u32>,
     pub stop_token_ids: Vec<u32>,
     /// All of the model's. An engine may know only some.
     pub eos_token_ids: Vec<u32>,
@@ -62,6 +62,11 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// The likeliest token, with nothing else asked for.
+    pub fn greedy() -> Self {
+        Self { top_p: 1.0, repetition_penalty: 1.0, ..Self::default() }
+    }
+
     /// The stop ids for an engine that knows these EOS ids. It must know every ending token, to
     /// hold it back for `min_tokens`.
     pub fn stop_ids_beyond(&self, known_eos: &[u32]) -> Vec<u32> {

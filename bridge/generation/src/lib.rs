@@ -4,6 +4,6 @@ mod capabilities;
 mod generation;
 mod step;
 
-pub use capabilities::{Capabilities, EngineInfo};
+pub use capabilities::{Capabilities, EngineInfo, Weights};
 pub use generation::{Constraint, Generation, Sampling};
 pub use step::{Finish, Step, Token};

@@ -27,7 +27,7 @@ impl Default for Listing {
 
 impl Directory {
     pub fn record(&mut self, peer: PeerId, prefix: &PrefixHashes) {
-        self.0.update(prefix, |Listing { holders, uses }| {
+        self.0.update(prefix.all(), |Listing { holders, uses }| {
             if *uses == 0 {
                 *holders = [peer; 2];
             } else if holders[0] != peer {

@@ -90,6 +90,8 @@ pub enum Event {
     Unreachable(PeerId),
     /// Whether an engine is in service. At first, one is.
     EngineHealth(bool),
+    /// How many calls busier the engines are than this worker's own calls show.
+    EnginePressure(usize),
     /// From now on, peers get no slot.
     Drain,
     Timeout,

@@ -177,7 +177,7 @@ impl Scheduler {
     }
 
     pub(crate) fn load(&self) -> usize {
-        self.slots.live() + self.queue.live()
+        (self.slots.live() + self.queue.live()).saturating_add(self.engine_pressure)
     }
 
     /// Asks as many peers with room as jobs wait, or else those that were asked longest ago.

@@ -80,6 +80,7 @@ pub struct Scheduler {
     /// The time of the event that is being handled.
     now: Instant,
     engine_lost_at: Option<Instant>,
+    engine_pressure: usize,
     is_draining: bool,
     /// How many grants in a row peers have declined, and since when.
     declines: Option<(usize, Instant)>,
@@ -132,6 +133,7 @@ impl Scheduler {
             now,
             policy: Policy::default(),
             engine_lost_at: None,
+            engine_pressure: 0,
             is_draining: false,
             declines: None,
             queue: Queue::default(),
@@ -175,6 +177,7 @@ impl Scheduler {
             Event::Received(_) => {}
             Event::Unreachable(peer) => self.on_unreachable(peer),
             Event::EngineHealth(is_healthy) => self.on_engine_health(is_healthy),
+            Event::EnginePressure(calls) => self.engine_pressure = calls,
             Event::Drain => self.is_draining = true,
             Event::Timeout => self.on_timeout(),
         }

@@ -2,7 +2,7 @@
 //! process whose thread is stuck fails its liveness probe.
 
 use std::convert::Infallible;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
@@ -11,6 +11,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -36,16 +37,16 @@ pub trait Watched: Send + Sync {
 /// Answers from the start of a process, before there is anything to watch.
 pub struct Monitor {
     role: &'static str,
-    watched: OnceLock<Arc<dyn Watched>>,
+    watched: watch::Sender<Option<Arc<dyn Watched>>>,
 }
 
 impl Monitor {
     pub fn new(role: &'static str) -> Arc<Self> {
-        Arc::new(Self { role, watched: OnceLock::new() })
+        Arc::new(Self { role, watched: watch::Sender::new(None) })
     }
 
     pub fn watch(&self, watched: Arc<dyn Watched>) {
-        let _ = self.watched.set(watched);
+        self.watched.send_replace(Some(watched));
     }
 
     /// Never ends.
@@ -97,7 +98,7 @@ impl Monitor {
     }
 
     fn obstacle(&self) -> Option<&'static str> {
-        self.watched.get().map_or(Some("starting"), |watched| watched.obstacle())
+        self.watched.borrow().as_ref().map_or(Some("starting"), |watched| watched.obstacle())
     }
 
     async fn metrics(&self) -> String {
@@ -106,7 +107,8 @@ impl Monitor {
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
             .set(1);
         own.gauge("ready", "1 while /ready answers 200.").set(self.obstacle().is_none().into());
-        match self.watched.get() {
+        let watched = self.watched.borrow().clone();
+        match watched {
             Some(watched) => own.text() + &watched.metrics().await,
             None => own.text(),
         }

@@ -127,6 +127,7 @@ impl Worker {
         if timeout(FAREWELL, farewell).await.is_err() {
             counts.tenants.records.iter().for_each(Records::note_stranded);
         }
+        let _ = timeout(FAREWELL, inferry_engine::aborts_sent()).await;
     }
 
     async fn drain(&mut self) {

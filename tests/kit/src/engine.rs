@@ -23,6 +23,8 @@ use tonic::{Request, Status};
 
 use crate::{Recording, patiently};
 
+pub type Answering = Arc<dyn Fn(&[u8]) -> Option<Vec<Vec<u8>>> + Send + Sync>;
+
 /// The answers to everything but the call that generates.
 #[derive(Clone)]
 pub struct Script {
@@ -30,6 +32,10 @@ pub struct Script {
     pub generate: String,
     /// Each other method's one reply.
     pub replies: BTreeMap<String, Vec<u8>>,
+    /// Further methods whose calls the test gets.
+    pub passed: Vec<String>,
+    /// The messages with which it answers a call by itself, if it does.
+    pub answer: Option<Answering>,
     /// What `GetTokenizer` zips. Without it, that call fails.
     pub tokenizer: Option<Files>,
     pub tls: Option<ServerTlsConfig>,
@@ -43,6 +49,8 @@ impl Script {
         Self {
             generate: generate.to_owned(),
             replies: BTreeMap::new(),
+            passed: Vec::new(),
+            answer: None,
             tokenizer: None,
             tls: None,
             hangs: false,
@@ -133,6 +141,7 @@ impl ScriptedEngine {
 
 /// One `Generate` call. Dropping it ends the stream with the status OK.
 pub struct Call {
+    pub method: String,
     pub bytes: Vec<u8>,
     pub metadata: MetadataMap,
     /// Read from `bytes`, if the protocol is vLLM's `VllmEngine`.
@@ -224,11 +233,19 @@ impl Router {
             (_, Some(files)) if method.ends_with("/GetTokenizer") => {
                 archive_chunks(files).into_iter().map(Ok).collect()
             }
-            _ if method == script.generate => {
+            _ if let Some(answer) =
+                script.answer.as_ref().filter(|_| method == script.generate)
+                && let Some(messages) = answer(request.get_ref()) =>
+            {
+                messages.into_iter().map(Ok).collect()
+            }
+            _ if method == script.generate
+                || script.passed.iter().any(|it| method.ends_with(it)) =>
+            {
                 let (metadata, _, bytes) = request.into_parts();
                 let request = GenerateRequest::decode(&*bytes).unwrap_or_default();
-                let responses = responses.clone();
-                let _ = self.calls.send(Call { bytes, metadata, request, responses });
+                let (responses, method) = (responses.clone(), method.to_owned());
+                let _ = self.calls.send(Call { method, bytes, metadata, request, responses });
                 Vec::new()
             }
             _ => vec![Err(Status::unimplemented(path))],

@@ -2,7 +2,9 @@
 //! response to `Step`. Each request builder names every field of `Sampling`, with no `..`, so a new
 //! field does not compile until every protocol has a place for it.
 
+mod abort;
 mod choice_regex;
+mod probe;
 mod scores;
 mod sglang;
 pub(crate) mod sglang_native;
@@ -16,19 +18,33 @@ pub(crate) mod vllm_smg;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use inferry_generation::{EngineInfo, Generation};
+use inferry_generation::{EngineInfo, Generation, Weights};
 use inferry_proto::health::check_response::Status as Health;
 use inferry_proto::health::health_client::HealthClient;
+use inferry_proto::smg::KvEventBatch;
 use inferry_proto::{Struct, health};
-use tonic::transport::Channel;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Status, Streaming};
 
 use crate::{EngineError, Protocol, Steps};
+pub use abort::aborts_sent;
+
+/// Of one server.
+const MAX_RANKS: u32 = 256;
 
 #[async_trait::async_trait]
 pub(crate) trait Adapter: Send + Sync {
     fn profile(&self) -> &Profile;
 
-    fn call(&self, generation: &Generation, part: Part) -> Steps;
+    /// `rank` is a position in the profile's `ranks`.
+    fn call(&self, generation: &Generation, part: Part, rank: usize) -> Steps;
+
+    /// What it has loaded now.
+    async fn weights(&self) -> Result<Weights, EngineError>;
+
+    async fn cache_events(&self) -> Result<Streaming<KvEventBatch>, Status> {
+        Err(Status::unimplemented("its protocol has no events"))
+    }
 
     async fn is_healthy(&self) -> Result<bool, EngineError>;
 
@@ -43,6 +59,24 @@ pub(crate) trait Adapter: Send + Sync {
     }
 }
 
+/// What the flags say of a server.
+pub(crate) struct Target {
+    pub endpoint: Endpoint,
+    /// PEM certificates to trust.
+    pub ca: Option<Vec<u8>>,
+    /// The name that jobs ask for, which may be a LoRA adapter's.
+    pub model: Option<String>,
+}
+
+impl Target {
+    /// To another port of the same machine.
+    fn channel_at(&self, port: u16) -> Option<Channel> {
+        let uri = self.endpoint.uri();
+        let url = format!("{}://{}:{port}", uri.scheme_str()?, uri.host()?);
+        Some(crate::channel::endpoint(&url, self.ca.as_deref()).ok()?.connect_lazy())
+    }
+}
+
 /// What a server says of itself.
 pub(crate) struct Profile {
     pub protocol: Protocol,
@@ -51,6 +85,9 @@ pub(crate) struct Profile {
     pub role: Option<Role>,
     /// Where an SGLang prefill server meets its decode servers.
     pub bootstrap_port: u16,
+    /// The data-parallel ranks that a call can choose among, and how many the engine has in all.
+    pub ranks: Vec<u32>,
+    pub rank_count: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,10 +144,10 @@ impl Profile {
                 .ok_or_else(|| EngineError::Nonsense("it reports no context length".to_owned()))?,
             vocab_size: None,
             eos_token_ids: Vec::new(),
-            weight_version: None,
+            weights: Weights::default(),
             capabilities: protocol.capabilities(),
         };
-        Ok(Self { protocol, info, role: None, bootstrap_port: 0 })
+        Ok(Self { protocol, info, role: None, bootstrap_port: 0, ranks: vec![0], rank_count: 1 })
     }
 
     /// A server that names no model or no tokenizer means its `path`.
@@ -120,9 +157,8 @@ impl Profile {
         self
     }
 
-    fn with_weight_version(mut self, version: Option<String>) -> Self {
-        // "default" is what engines say when nobody has set one.
-        self.info.weight_version = version.filter(|version| !matches!(&**version, "" | "default"));
+    fn with_weights(mut self, weights: Weights) -> Self {
+        self.info.weights = weights;
         self
     }
 
@@ -132,15 +168,24 @@ impl Profile {
     }
 }
 
+fn weights(path: &str, version: Option<&str>) -> Weights {
+    let checkpoint = Some(path.trim_end_matches('/')).filter(|path| !path.is_empty());
+    // "default" is what engines say when nobody has set one.
+    let version = version.filter(|version| !matches!(*version, "" | "default"));
+    Weights {
+        checkpoint: checkpoint.map(str::to_owned),
+        version: version.map(str::to_owned),
+        adapter: None,
+    }
+}
+
 /// Never the job's id, which callers may repeat. Of one length, since SGLang matches ids by prefix.
 fn call_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
 /// `None` if the server lacks the call.
-fn if_implemented<T>(
-    reply: Result<tonic::Response<T>, tonic::Status>,
-) -> Result<Option<T>, EngineError> {
+fn if_implemented<T>(reply: Result<tonic::Response<T>, Status>) -> Result<Option<T>, EngineError> {
     match reply {
         Ok(reply) => Ok(Some(reply.into_inner())),
         Err(status) if status.code() == tonic::Code::Unimplemented => Ok(None),

@@ -1,20 +1,23 @@
 //! `sglang.grpc.scheduler.SglangScheduler`, which SGLang speaks with `--smg-grpc-mode`, before 1.0.
 
-use inferry_generation::{Constraint, Generation, Sampling, Step};
+use inferry_generation::{Constraint, Generation, Sampling, Step, Weights};
 use inferry_proto::sglang_smg::generate_response::Response;
 use inferry_proto::sglang_smg::sampling_params::Constraint as Wire;
 use inferry_proto::sglang_smg::sglang_scheduler_client::SglangSchedulerClient;
 use inferry_proto::sglang_smg::{
     Bootstrap, Chunk, Complete, GenerateRequest, GenerateResponse, SamplingParams,
 };
-use inferry_proto::smg::Empty;
+use inferry_proto::smg::{AbortRequest, Empty, KvEventBatch};
 use inferry_proto::value::Kind;
 use tonic::transport::Channel;
+use tonic::{Status, Streaming};
 
 use super::choice_regex::choice_regex;
 use super::scores::check_first_choice;
 use super::sglang::{ANY_OBJECT, logprob_start};
-use super::{Adapter, Part, Profile, call_id, if_implemented, smg, standard_health, stream};
+use super::{
+    Adapter, Part, Profile, abort, call_id, if_implemented, smg, standard_health, stream, weights,
+};
 use crate::channel::MAX_MESSAGE_BYTES;
 use crate::{EngineError, Protocol, Steps};
 
@@ -43,7 +46,7 @@ pub(crate) async fn connect(channel: Channel) -> Result<SglangSmg, EngineError> 
     let mut profile = Profile::new(Protocol::SglangSmg, model.max_req_input_len.into())?
         .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)
         .with_eos(&model.eos_token_ids)
-        .with_weight_version(Some(model.weight_version))
+        .with_weights(weights(&model.model_path, Some(&model.weight_version)))
         .with_sglang_settings(mode, port, skips_tokenizer);
     let has_states = matches!(argument("return_hidden_states_mode"), Some(Kind::StringValue(_)))
         || argument("enable_return_hidden_states") != Some(&Kind::BoolValue(false));
@@ -57,10 +60,10 @@ impl Adapter for SglangSmg {
         &self.profile
     }
 
-    fn call(&self, generation: &Generation, part: Part) -> Steps {
+    fn call(&self, generation: &Generation, part: Part, _: usize) -> Steps {
         let request = request(generation, part, &self.profile.info.eos_token_ids);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
-        let mut chunks_had_states = false;
+        let (id, mut chunks_had_states) = (request.request_id.clone(), false);
         let request = stream::traced(request, generation);
         let steps = stream::steps(async move { client.generate(request).await }, move |response| {
             let mut step = step(response, &asked)?;
@@ -70,7 +73,22 @@ impl Adapter for SglangSmg {
             chunks_had_states |= !step.hidden_states.is_empty();
             Ok(step)
         });
+        let client = self.client.clone();
+        let steps = abort::on_drop(steps, move || {
+            let (mut client, request) = (client.clone(), AbortRequest { request_id: id.clone() });
+            async move { client.abort(request).await }
+        });
         if generation.sampling.hidden_states { stream::all_in_last_step(steps) } else { steps }
+    }
+
+    async fn weights(&self) -> Result<Weights, EngineError> {
+        let model = self.client.clone().get_model_info(Empty {}).await?.into_inner();
+        Ok(weights(&model.model_path, Some(&model.weight_version)))
+    }
+
+    async fn cache_events(&self) -> Result<Streaming<KvEventBatch>, Status> {
+        let mut client = self.client.clone().max_decoding_message_size(smg::MAX_EVENT_BYTES);
+        Ok(client.subscribe_kv_events(Empty {}).await?.into_inner())
     }
 
     async fn is_healthy(&self) -> Result<bool, EngineError> {

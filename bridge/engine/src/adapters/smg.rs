@@ -10,6 +10,8 @@ use tonic::Streaming;
 use super::scores::{Candidates, check_same_ids, nonsense, scored, unscored};
 use crate::EngineError;
 
+/// Of one batch of cache events. A larger one is a gap.
+pub(super) const MAX_EVENT_BYTES: usize = 16 << 20;
 const MAX_ARCHIVE_BYTES: usize = 256 << 20;
 
 pub(super) fn tokenized(generation: &Generation) -> Option<TokenizedInput> {

@@ -1,7 +1,7 @@
 //! `trtllm.TrtllmService`, which `trtllm-serve --grpc` speaks.
 
-use inferry_generation::{Constraint, Generation, Sampling, Step, Token};
-use inferry_proto::smg::Empty;
+use inferry_generation::{Constraint, Generation, Sampling, Step, Token, Weights};
+use inferry_proto::smg::{AbortRequest, Empty};
 use inferry_proto::trtllm::generate_response::Response;
 use inferry_proto::trtllm::guide::GuideType;
 use inferry_proto::trtllm::trtllm_service_client::TrtllmServiceClient;
@@ -13,7 +13,7 @@ use tonic::transport::Channel;
 
 use super::choice_regex::choice_regex;
 use super::scores::{Candidates, check_first_choice, check_same_ids, unscored};
-use super::{Adapter, Part, Profile, call_id, if_implemented, smg, stream};
+use super::{Adapter, Part, Profile, abort, call_id, if_implemented, probe, smg, stream, weights};
 use crate::channel::MAX_MESSAGE_BYTES;
 use crate::{EngineError, Protocol, Steps};
 
@@ -23,23 +23,25 @@ const MAX_BIAS_LENGTH: u32 = 1 << 22;
 pub(crate) struct Trtllm {
     client: TrtllmServiceClient<Channel>,
     profile: Profile,
-    /// The one length that the server takes for its dense bias, if it says.
-    bias_length: Option<u32>,
 }
 
 pub(crate) async fn connect(channel: Channel) -> Result<Trtllm, EngineError> {
     let mut client = TrtllmServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let model = client.get_model_info(Empty {}).await?.into_inner();
     let context = if model.max_seq_len > 0 { model.max_seq_len } else { model.max_input_len };
-    let mut profile = Profile::new(Protocol::Trtllm, context.into())?.with_names(
-        String::new(),
-        String::new(),
-        &model.model_id,
-    );
+    let mut profile = Profile::new(Protocol::Trtllm, context.into())?
+        .with_names(String::new(), String::new(), &model.model_id)
+        .with_weights(weights(&model.model_id, None));
     let bias_length =
         u32::try_from(model.vocab_size).ok().filter(|size| (1..=MAX_BIAS_LENGTH).contains(size));
-    profile.info.capabilities.biasable_ids = bias_length.unwrap_or(MAX_BIAS_LENGTH);
-    Ok(Trtllm { client, profile, bias_length })
+    profile.info.capabilities.biasable_ids = bias_length.unwrap_or(0);
+    let mut adapter = Trtllm { client, profile };
+    if !probe::follows_constraints(&adapter).await? {
+        let capabilities = &mut adapter.profile.info.capabilities;
+        capabilities.engine.push_str(" without `guided_decoding_backend: xgrammar`");
+        capabilities.constraints = false;
+    }
+    Ok(adapter)
 }
 
 #[async_trait::async_trait]
@@ -48,17 +50,36 @@ impl Adapter for Trtllm {
         &self.profile
     }
 
-    fn call(&self, generation: &Generation, _: Part) -> Steps {
-        let request = request(generation, self.bias_length);
+    fn call(&self, generation: &Generation, _: Part, _: usize) -> Steps {
+        let request = request(generation, self.profile.info.capabilities.biasable_ids);
+        let (id, length) = (request.request_id.clone(), generation.prompt.len());
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
         let request = stream::traced(request, generation);
         let steps = stream::steps(async move { client.generate(request).await }, move |response| {
-            step(response, &asked)
+            let step = step(response, &asked)?;
+            let scored = step.prompt.as_ref().map_or(0, Vec::len);
+            if step.finish.is_some() && asked.prompt_logprobs.is_some() && scored < length {
+                return Err(EngineError::Nonsense(format!(
+                    "it scored {scored} of the prompt's {length} tokens: set `enable_block_reuse: \
+                     false` in its `kv_cache_config`"
+                )));
+            }
+            Ok(step)
+        });
+        let client = self.client.clone();
+        let steps = abort::on_drop(steps, move || {
+            let (mut client, request) = (client.clone(), AbortRequest { request_id: id.clone() });
+            async move { client.abort(request).await }
         });
         match generation.sampling.prompt_logprobs {
             Some(_) => stream::all_in_last_step(steps),
             None => steps,
         }
+    }
+
+    async fn weights(&self) -> Result<Weights, EngineError> {
+        let model = self.client.clone().get_model_info(Empty {}).await?.into_inner();
+        Ok(weights(&model.model_id, None))
     }
 
     async fn is_healthy(&self) -> Result<bool, EngineError> {
@@ -67,7 +88,7 @@ impl Adapter for Trtllm {
     }
 }
 
-fn request(generation: &Generation, bias_length: Option<u32>) -> GenerateRequest {
+fn request(generation: &Generation, bias_length: u32) -> GenerateRequest {
     let Generation { prompt: _, max_tokens, min_tokens, seed, ref sampling, trace: _ } =
         *generation;
     let Sampling {
@@ -79,7 +100,7 @@ fn request(generation: &Generation, bias_length: Option<u32>) -> GenerateRequest
         presence_penalty,
         repetition_penalty,
         ref logit_bias,
-        vocab_size,
+        vocab_size: _,
         stop_token_ids: _,
         eos_token_ids: _,
         ignore_eos,
@@ -114,7 +135,7 @@ fn request(generation: &Generation, bias_length: Option<u32>) -> GenerateRequest
         max_tokens,
         streaming: true,
         guided_decoding: constraint.clone().map(guide),
-        embedding_bias: dense(logit_bias, bias_length.unwrap_or(vocab_size.min(MAX_BIAS_LENGTH))),
+        embedding_bias: dense(logit_bias, bias_length),
         stop_token_ids: sampling.stop_ids_beyond(&[]),
         ignore_eos,
         include_stop_token_in_output: true,

@@ -1,6 +1,6 @@
 //! `vllm.Inference` and `vllm.Control`, which vLLM's Rust frontend speaks.
 
-use inferry_generation::{Constraint, Finish, Generation, Sampling, Step, Token};
+use inferry_generation::{Constraint, Finish, Generation, Sampling, Step, Token, Weights};
 use inferry_proto::value::Kind;
 use inferry_proto::vllm_native::control_client::ControlClient;
 use inferry_proto::vllm_native::decoding::StructuredOutput as Wire;
@@ -14,25 +14,40 @@ use inferry_proto::{Struct, Value};
 use tonic::transport::Channel;
 
 use super::scores::{check_first_choice, nonsense, scored, unscored};
-use super::{Adapter, Handover, Part, Profile, call_id, standard_health, stream};
+use super::{Adapter, Handover, Part, Profile, Target, call_id, standard_health, stream, weights};
 use crate::channel::MAX_MESSAGE_BYTES;
 use crate::{EngineError, Protocol, Steps};
 
 pub(crate) struct VllmNative {
     channel: Channel,
     profile: Profile,
+    /// The name that jobs ask for.
+    model: Option<String>,
 }
 
-pub(crate) async fn connect(channel: Channel) -> Result<VllmNative, EngineError> {
+pub(crate) async fn connect(channel: Channel, target: &Target) -> Result<VllmNative, EngineError> {
     let mut control = ControlClient::new(channel.clone());
     let model = control.get_model_info(Empty {}).await?.into_inner();
     let server = control.get_server_info(Empty {}).await?.into_inner();
-    // Only a server that can change its weights answers this.
-    let version = control.get_weight_version(Empty {}).await.ok();
-    let profile = Profile::new(Protocol::VllmNative, server.max_model_len.into())?
-        .with_names(model.served_model_name, String::new(), &model.model_id)
-        .with_weight_version(version.map(|reply| reply.into_inner().weight_version));
-    Ok(VllmNative { channel, profile })
+    let profile = Profile::new(Protocol::VllmNative, server.max_model_len.into())?.with_names(
+        model.served_model_name,
+        String::new(),
+        &model.model_id,
+    );
+    let mut adapter = VllmNative { channel, profile, model: target.model.clone() };
+    adapter.profile.info.weights = adapter.weights().await?;
+    Ok(adapter)
+}
+
+/// `None` from a server that was not started with the feature, and so refuses the question.
+fn if_enabled<T>(
+    reply: Result<tonic::Response<T>, tonic::Status>,
+) -> Result<Option<T>, EngineError> {
+    match reply.map_err(EngineError::from) {
+        Ok(reply) => Ok(Some(reply.into_inner())),
+        Err(error @ (EngineError::Lost(_) | EngineError::Shed(_))) => Err(error),
+        Err(_) => Ok(None),
+    }
 }
 
 #[async_trait::async_trait]
@@ -41,8 +56,9 @@ impl Adapter for VllmNative {
         &self.profile
     }
 
-    fn call(&self, generation: &Generation, part: Part) -> Steps {
-        let request = request(generation, &part);
+    fn call(&self, generation: &Generation, part: Part, _: usize) -> Steps {
+        let mut request = request(generation, &part);
+        request.lora_name.extend(self.profile.info.weights.adapter.iter().map(|(name, _)| &**name));
         let client = InferenceClient::new(self.channel.clone());
         let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (asked, mut has_begun) = (generation.sampling.clone(), false);
@@ -57,7 +73,27 @@ impl Adapter for VllmNative {
         })
     }
 
+    async fn weights(&self) -> Result<Weights, EngineError> {
+        let mut control = ControlClient::new(self.channel.clone());
+        let path = control.get_model_info(Empty {}).await?.into_inner().model_id;
+        let version = if_enabled(control.get_weight_version(Empty {}).await)?.unwrap_or_default();
+        let mut weights = weights(&path, Some(&version.weight_version));
+        if let Some(name) = &self.model {
+            let loras = if_enabled(control.list_loras(Empty {}).await)?.unwrap_or_default();
+            let lora = loras.adapters.into_iter().find(|lora| lora.lora_name == *name);
+            weights.adapter = lora.map(|lora| (lora.lora_name, lora.source_path));
+        }
+        Ok(weights)
+    }
+
     async fn is_healthy(&self) -> Result<bool, EngineError> {
+        // Its health does not show these, and calls would wait.
+        let mut control = ControlClient::new(self.channel.clone());
+        if if_enabled(control.is_paused(Empty {}).await)?.is_some_and(|it| it.paused)
+            || if_enabled(control.is_sleeping(Empty {}).await)?.is_some_and(|it| it.sleeping)
+        {
+            return Err(EngineError::Lost("it is paused or asleep".to_owned()));
+        }
         Ok(standard_health(&self.channel).await?.unwrap_or(true))
     }
 }
@@ -96,6 +132,7 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
     };
     GenerateRequest {
         request_id: call_id(),
+        lora_name: String::new(),
         token_ids: Some(TokenIds { ids: prompt.to_vec() }),
         temperature: Some(temperature),
         sampling: Some(RandomSampling {

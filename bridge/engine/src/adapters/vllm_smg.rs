@@ -1,7 +1,7 @@
 //! `vllm.grpc.engine.VllmEngine`, which `vllm serve --grpc` speaks.
 
-use inferry_generation::{Constraint, Generation, Sampling, Step, Token};
-use inferry_proto::smg::Empty;
+use inferry_generation::{Constraint, Generation, Sampling, Step, Token, Weights};
+use inferry_proto::smg::{Empty, KvEventBatch};
 use inferry_proto::vllm_smg::generate_response::Response;
 use inferry_proto::vllm_smg::sampling_params::Constraint as Wire;
 use inferry_proto::vllm_smg::vllm_engine_client::VllmEngineClient;
@@ -9,9 +9,13 @@ use inferry_proto::vllm_smg::{
     ChoiceConstraint, Chunk, Complete, GenerateRequest, GenerateResponse, SamplingParams,
 };
 use tonic::transport::Channel;
+use tonic::{Status, Streaming};
 
 use super::scores::check_first_choice;
-use super::{Adapter, Handover, Part, Profile, call_id, if_implemented, smg, stream};
+use super::{
+    Adapter, Handover, MAX_RANKS, Part, Profile, call_id, if_implemented, probe, smg, stream,
+    weights,
+};
 use crate::channel::MAX_MESSAGE_BYTES;
 use crate::{EngineError, Protocol, Steps};
 
@@ -28,9 +32,16 @@ pub(crate) async fn connect(channel: Channel) -> Result<VllmSmg, EngineError> {
     let model = client.get_model_info(Empty {}).await?.into_inner();
     let mut profile = Profile::new(Protocol::VllmSmg, model.max_context_length.into())?
         .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)
+        .with_weights(weights(&model.model_path, None))
         .with_eos(&model.eos_token_ids);
     profile.info.vocab_size = Some(model.vocab_size).filter(|&size| size > 0);
-    Ok(VllmSmg { client, profile })
+    let server = if_implemented(client.get_server_info(Empty {}).await)?.unwrap_or_default();
+    profile.ranks = (0..server.data_parallel_size.max(1).cast_unsigned().min(MAX_RANKS)).collect();
+    let (last, mut adapter) = (profile.ranks.len() - 1, VllmSmg { client, profile });
+    if last > 0 && !probe::reaches_rank(&adapter, last).await? {
+        adapter.profile.ranks.truncate(1);
+    }
+    Ok(adapter)
 }
 
 #[async_trait::async_trait]
@@ -39,13 +50,24 @@ impl Adapter for VllmSmg {
         &self.profile
     }
 
-    fn call(&self, generation: &Generation, part: Part) -> Steps {
-        let request = request(generation, &part, &self.profile.info.eos_token_ids);
+    fn call(&self, generation: &Generation, part: Part, rank: usize) -> Steps {
+        let mut request = request(generation, &part, &self.profile.info.eos_token_ids);
+        request.data_parallel_rank = (self.profile.ranks.len() > 1).then_some(rank as i32);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
         let request = stream::traced(request, generation);
         stream::steps(async move { client.generate(request).await }, move |response| {
             step(response, &asked, &part)
         })
+    }
+
+    async fn weights(&self) -> Result<Weights, EngineError> {
+        let model = self.client.clone().get_model_info(Empty {}).await?.into_inner();
+        Ok(weights(&model.model_path, None))
+    }
+
+    async fn cache_events(&self) -> Result<Streaming<KvEventBatch>, Status> {
+        let mut client = self.client.clone().max_decoding_message_size(smg::MAX_EVENT_BYTES);
+        Ok(client.subscribe_kv_events(Empty {}).await?.into_inner())
     }
 
     async fn is_healthy(&self) -> Result<bool, EngineError> {
@@ -112,6 +134,7 @@ fn request(generation: &Generation, part: &Part, known_eos: &[u32]) -> GenerateR
         tokenized: smg::tokenized(generation),
         sampling_params: Some(sampling_params),
         stream: true,
+        data_parallel_rank: None,
         kv_transfer_params_json: match part {
             Part::HandOver(_) => Some(r#"{"do_remote_decode":true}"#.to_owned()),
             Part::TakeOver(Handover::Json(handover)) => Some(handover.clone()),

@@ -7,7 +7,7 @@ mod vocabulary;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use inferry_generation::EngineInfo;
+use inferry_generation::{EngineInfo, Weights};
 use inferry_schemas::TokenizerInfo;
 use sha2::{Digest, Sha256};
 
@@ -57,7 +57,7 @@ impl LoadError {
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
     pub name: String,
-    /// Tells two sets of weights apart in the fingerprint. By default, the engine's weight version.
+    /// Tells two sets of weights apart in the fingerprint. By default, what the engine says of them.
     pub revision: Option<String>,
     /// Replaces the template in the model's files.
     pub chat_template: Option<String>,
@@ -70,13 +70,15 @@ pub struct ModelOptions {
 pub struct Model {
     name: String,
     fingerprint: String,
+    /// What a worker of release 0.1 would have, whose answers go on here. It names no checkpoint.
+    pub(crate) older_fingerprint: String,
     pub(crate) engine: EngineInfo,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) tokenizer_info: TokenizerInfo,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) templates: Option<Templates>,
     pub(crate) parsers: Parsers,
-    pub(crate) logits_size: u32,
+    pub(crate) logits_size: Option<u32>,
     pub(crate) eos_ids: BTreeSet<u32>,
     pub(crate) defaults: Knobs,
 }
@@ -112,14 +114,21 @@ impl Model {
             .filter(|&id| vocabulary.is_engine_id(id))
             .collect();
 
-        let revision = options.revision.or(engine.weight_version.clone());
+        let Weights { checkpoint, version, adapter } = &engine.weights;
+        let loaded = checkpoint.iter().chain(adapter.as_ref().map(|(_, path)| path));
+        let loaded = Vec::from_iter(loaded.filter(|_| options.revision.is_none()));
+        let revision = options.revision.or(version.clone());
         let settings = [&source, &revision].map(|text| text.as_deref().unwrap_or_default());
         // Other parsers would read the same ids as another answer.
         let overrides = parsers.names().into_iter().filter(|_| parsers.names() != detected.names());
         let texts = (settings.into_iter().chain(tool_source.as_deref()).chain(overrides))
             .chain(config.special_tokens.values().map(String::as_str));
-        let fingerprint =
+        let older =
             fingerprint(std::iter::once(tokenizer_json.as_slice()).chain(texts.map(str::as_bytes)));
+        let fingerprint = match loaded.is_empty() {
+            true => older.clone(),
+            false => fingerprint([&older].into_iter().chain(loaded).map(String::as_bytes)),
+        };
 
         let mut tokenizer_info = TokenizerInfo::default();
         tokenizer_info.chat_template = source;
@@ -129,7 +138,8 @@ impl Model {
         Ok(Self {
             name: options.name,
             fingerprint,
-            logits_size: known_size.unwrap_or(vocabulary.size()),
+            older_fingerprint: older,
+            logits_size: known_size,
             engine,
             tokenizer,
             tokenizer_info,
@@ -149,8 +159,24 @@ impl Model {
         &self.fingerprint
     }
 
+    /// A warning, if the name may be taken for a LoRA adapter's while the base model answers.
+    pub fn name_warning(&self) -> Option<String> {
+        let base = self.engine.model.as_ref().filter(|base| **base != self.name)?;
+        self.engine.weights.adapter.is_none().then(|| {
+            format!(
+                "the base model {base:?} answers under the name {:?}, and no LoRA adapter: only \
+                 vllm-native can select one, if the engine has loaded it under that name",
+                self.name
+            )
+        })
+    }
+
     pub fn context_length(&self) -> u32 {
         self.engine.context_length
+    }
+
+    pub fn takes_constraints(&self) -> bool {
+        self.engine.capabilities.constraints
     }
 
     /// One more than the tokenizer's last id.

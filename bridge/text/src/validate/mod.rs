@@ -117,10 +117,14 @@ fn check_name(model: &Model, asked: Option<&str>) -> Result<(), JobError> {
 fn check_identity(model: &Model, job: &Job) -> Result<(), JobError> {
     check_name(model, job.model.as_deref())?;
     let fingerprint = model.fingerprint();
-    if job.fingerprint.as_deref().is_some_and(|asked| asked != fingerprint) {
+    if job
+        .fingerprint
+        .as_deref()
+        .is_some_and(|asked| asked != fingerprint && asked != model.older_fingerprint)
+    {
         let message = format!(
-            "fingerprint: this worker's is {fingerprint}, so its tokenizer, template or revision \
-             is another"
+            "fingerprint: this worker's is {fingerprint}, so its tokenizer, template or weights \
+             are others"
         );
         return Err(
             JobError::new(ErrorKind::FingerprintMismatch, message).with_param("fingerprint")

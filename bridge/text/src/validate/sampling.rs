@@ -86,6 +86,13 @@ pub(super) fn check_constraint(
 fn logit_bias(model: &Model, job: &Job) -> Result<Vec<(u32, f32)>, JobError> {
     let Some(biases) = &job.logit_bias else { return Ok(Vec::new()) };
     let Capabilities { ref engine, max_logit_bias, biasable_ids, .. } = model.engine.capabilities;
+    if !biases.is_empty() && !model.engine.capabilities.takes_bias(model.logits_size) {
+        let problem = format!(
+            "{engine} takes one only if the vocabulary that it reports, of {biasable_ids} ids, has \
+             the `vocab_size` in the model's config.json. Any other would fail all its calls"
+        );
+        return Err(unsupported("logit_bias", problem));
+    }
     let check = |(key, &bias): (&String, &f64)| {
         // Only one spelling of each id, or "7" and "07" would overwrite each other.
         let id = (key.parse::<u32>().ok().filter(|id| id.to_string() == *key))

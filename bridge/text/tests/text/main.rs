@@ -35,7 +35,7 @@ fn engine() -> EngineInfo {
         context_length: 512,
         vocab_size: None,
         eos_token_ids: Vec::new(),
-        weight_version: None,
+        weights: Default::default(),
         capabilities: Capabilities {
             hidden_states: false,
             seeds: i32::MIN.into()..=i32::MAX.into(),

@@ -111,7 +111,7 @@ impl Call {
         let kind = match error {
             EngineError::Rejected(_) if !has_sampled => ErrorKind::EngineRejected,
             EngineError::Overloaded(_) => return overloaded(&error.to_string(), None),
-            EngineError::Lost(_) => ErrorKind::EngineLost,
+            EngineError::Lost(_) | EngineError::Shed(_) => ErrorKind::EngineLost,
             _ => ErrorKind::EngineFailed,
         };
         let job_error = JobError::new(kind, error.to_string());

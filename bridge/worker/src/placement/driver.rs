@@ -34,6 +34,7 @@ pub(super) struct Driver {
     bus: Arc<Bus>,
     engine: Arc<dyn Engine>,
     has_engine: bool,
+    pressure: usize,
     jobs: HashMap<JobId, mpsc::UnboundedSender<Verdict>>,
     policy: CurrentPolicy,
     holdings: watch::Sender<Holdings>,
@@ -65,6 +66,7 @@ impl Driver {
             to_all: bus.nats.subscribe(all_subject.clone()).await?,
             scheduler: Scheduler::new(settings, Instant::now().into_std()),
             has_engine: true,
+            pressure: 0,
             jobs: HashMap::new(),
             policy: config.policy.clone(),
             holdings: watch::Sender::default(),
@@ -97,6 +99,10 @@ impl Driver {
                 Some(message) = self.to_all.next() => self.read(&message),
                 () = &mut alarm => {
                     alarm.as_mut().reset(Instant::now() + CHECK_ENGINE_EVERY);
+                    let pressure = self.engine.pressure();
+                    if std::mem::replace(&mut self.pressure, pressure) != pressure {
+                        self.handle(Event::EnginePressure(pressure));
+                    }
                     self.handle(Event::Timeout);
                 }
             }

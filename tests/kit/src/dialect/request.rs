@@ -46,6 +46,7 @@ fn from_vllm_smg(request: vllm_smg::GenerateRequest) -> Value {
         "repetition_penalty": p.repetition_penalty, "logit_bias": p.logit_bias,
         "stop_token_ids": p.stop_token_ids, "ignore_eos": p.ignore_eos, "constraint": shown(p.constraint),
         "logprobs": alternatives(p.logprobs), "prompt_logprobs": alternatives(p.prompt_logprobs),
+        "rank": request.data_parallel_rank,
         "handover": request.kv_transfer_params_json.map(|text| serde_json::from_str::<Value>(&text).unwrap()),
     })
 }
@@ -70,7 +71,7 @@ fn from_vllm_native(request: vllm_native::GenerateRequest) -> Value {
         "stop_token_ids": stopping.stop_token_ids, "ignore_eos": stopping.ignore_eos, "constraint": shown(d.structured_output),
         "logprobs": r.output_logprobs.then(|| r.output_candidates.unwrap_or_default().top_n()),
         "prompt_logprobs": (r.prompt_logprobs && r.prompt_token_ids).then(|| r.prompt_candidates.unwrap_or_default().top_n()),
-        "handover": handover, "cache_salt": cache_salt,
+        "handover": handover, "cache_salt": cache_salt, "lora": request.lora_name,
     })
 }
 
@@ -115,7 +116,7 @@ fn from_sglang_native(request: sglang_native::GenerateRequest) -> Value {
 
 fn from_trtllm(request: trtllm::GenerateRequest) -> Value {
     let (p, output) = (request.sampling_config.unwrap(), request.output_config.unwrap());
-    assert!(matches!(request.embedding_bias.len(), 0 | 256), "the server refuses any other length");
+    assert!(matches!(request.embedding_bias.len(), 0 | 300), "any other length fails every call");
     let biases = BTreeMap::from_iter(
         request.embedding_bias.into_iter().enumerate().filter(|(_, bias)| *bias != 0.0),
     );

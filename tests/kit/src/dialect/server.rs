@@ -1,8 +1,11 @@
+use std::sync::Arc;
+
 use inferry_engine::Protocol;
 use inferry_proto::health::{CheckResponse, check_response::Status};
 use inferry_proto::value::Kind;
 use inferry_proto::{Struct, Value, sglang_native, sglang_smg, smg, trtllm, vllm_native, vllm_smg};
 
+use super::{Sampled, Seen};
 use crate::Script;
 
 pub const MODEL: &str = "acme/Toy-2.5";
@@ -15,11 +18,22 @@ pub struct Server {
     pub model: &'static str,
     pub context: u32,
     pub vocab_size: u32,
+    pub checkpoint: &'static str,
+    pub lora: Option<&'static str>,
     pub weight_version: &'static str,
     /// SGLang's `disaggregation_mode`.
     pub mode: &'static str,
     pub skips_tokenizer: bool,
     pub is_healthy: bool,
+    pub is_paused: bool,
+    pub is_asleep: bool,
+    pub ignores_constraints: bool,
+    /// Data-parallel ranks, and for SGLang those on its machine, with their ports.
+    pub ranks: u32,
+    pub listeners: Vec<(u32, u16)>,
+    /// Whether the test gets the calls of `Abort` and of `SubscribeKvEvents`.
+    pub passes_aborts: bool,
+    pub passes_events: bool,
 }
 
 impl Server {
@@ -33,10 +47,40 @@ impl Server {
             mode: "null",
             skips_tokenizer: false,
             is_healthy: true,
+            is_paused: false,
+            is_asleep: false,
+            ignores_constraints: false,
+            ranks: 1,
+            listeners: Vec::new(),
+            passes_aborts: false,
+            passes_events: false,
+            checkpoint: MODEL,
+            lora: None,
         }
     }
 
     pub fn script(&self) -> Script {
+        let passed = [(self.passes_aborts, "/Abort"), (self.passes_events, "/SubscribeKvEvents")];
+        let passed = passed.iter().filter(|it| it.0).map(|it| it.1.to_owned()).collect();
+        let server = self.clone();
+        Script {
+            passed,
+            answer: Some(Arc::new(move |it| server.answer_probe(it))),
+            ..self.replies()
+        }
+    }
+
+    fn answer_probe(&self, request: &[u8]) -> Option<Vec<Vec<u8>>> {
+        let seen = Seen::read(self.protocol, request);
+        let wants_digit = seen.0["constraint"].to_string().contains("[0-9]");
+        let id = if wants_digit && !self.ignores_constraints { 48 } else { 97 };
+        let sampled = Sampled { ids: vec![id], finish: "length", cached_tokens: 0 };
+        (seen.prompt() == [100] && seen.0["max_tokens"] == 1)
+            .then(|| sampled.messages(self.protocol, &seen))
+    }
+
+    fn replies(&self) -> Script {
+        let model_path = self.checkpoint.to_owned();
         let Self { context, vocab_size, is_healthy: healthy, skips_tokenizer, .. } = *self;
         let (served_model_name, weight_version) =
             (self.model.to_owned(), self.weight_version.to_owned());
@@ -48,21 +92,34 @@ impl Server {
             Protocol::VllmSmg => {
                 let info = vllm_smg::ModelInfo {
                     served_model_name,
+                    model_path,
                     max_context_length: context,
                     vocab_size,
                     ..Default::default()
                 };
-                Script::new(info).with(
+                let server = vllm_smg::ServerInfo { data_parallel_size: self.ranks.cast_signed() };
+                Script::new(info).with("vllm.grpc.engine.VllmEngine/GetServerInfo", &server).with(
                     "vllm.grpc.engine.VllmEngine/HealthCheck",
                     &smg::Health { healthy, message: String::new() },
                 )
             }
             Protocol::VllmNative => {
+                let lora = |name: &str| vllm_native::Lora {
+                    lora_name: name.into(),
+                    source_path: format!("/{name}"),
+                };
+                let adapters = Vec::from_iter(self.lora.map(lora));
                 with_standard_health(Script::of("vllm.Inference/GenerateStream"))
                     .with(
                         "vllm.Control/GetModelInfo",
-                        &vllm_native::ModelInfo { served_model_name, model_id: String::new() },
+                        &vllm_native::ModelInfo { served_model_name, model_id: model_path },
                     )
+                    .with("vllm.Control/IsPaused", &vllm_native::Paused { paused: self.is_paused })
+                    .with(
+                        "vllm.Control/IsSleeping",
+                        &vllm_native::Sleeping { sleeping: self.is_asleep },
+                    )
+                    .with("vllm.Control/ListLoras", &vllm_native::Loras { adapters })
                     .with(
                         "vllm.Control/GetServerInfo",
                         &vllm_native::ServerInfo { max_model_len: context },
@@ -76,6 +133,7 @@ impl Server {
                 let info = sglang_smg::ModelInfo {
                     served_model_name,
                     weight_version,
+                    model_path,
                     max_req_input_len: context.cast_signed(),
                     ..Default::default()
                 };
@@ -97,6 +155,7 @@ impl Server {
             Protocol::SglangNative => {
                 let info = sglang_native::ModelInfo {
                     served_model_name,
+                    model_path,
                     weight_version: Some(weight_version),
                     ..Default::default()
                 };
@@ -105,6 +164,13 @@ impl Server {
                     disaggregation_mode: self.mode.to_owned(),
                     deployment_info: Some(sglang_native::Deployment {
                         disaggregation_bootstrap_port: Some(BOOTSTRAP_PORT),
+                        dp_size: self.ranks,
+                        node_listeners: (self.listeners.iter())
+                            .map(|&(dp_rank, port)| sglang_native::Listener {
+                                dp_rank,
+                                grpc_port: port.into(),
+                            })
+                            .collect(),
                     }),
                     skip_tokenizer_init: skips_tokenizer,
                     ..Default::default()
@@ -118,12 +184,11 @@ impl Server {
                     )
             }
             Protocol::Trtllm => {
-                // Its size leaves out added tokens.
                 let info = trtllm::ModelInfo {
-                    model_id: served_model_name,
+                    model_id: model_path,
                     max_input_len: 64,
                     max_seq_len: context.cast_signed(),
-                    vocab_size: 256,
+                    vocab_size: vocab_size.cast_signed(),
                 };
                 let status = if healthy { "OK" } else { "Executor is unhealthy" }.to_owned();
                 Script::of("trtllm.TrtllmService/Generate")

@@ -4,30 +4,38 @@ mod reader;
 
 use std::time::Duration;
 
-use inferry_generation::{Constraint, Generation, Sampling};
+use futures_util::future::join_all;
+use inferry_generation::{Constraint, Generation, Sampling, Weights};
 use inferry_proto::sglang_native::sampling_params::Constraint as Wire;
 use inferry_proto::sglang_native::sglang_service_client::SglangServiceClient;
 use inferry_proto::sglang_native::{
-    Empty, GenerateRequest, IntList, OneBool, OneInt, OneOptionalInt, OneOptionalString,
+    Empty, GenerateRequest, IntList, Listener, OneBool, OneInt, OneOptionalInt, OneOptionalString,
     OneSamplingParams, OneString, OneTokenIds, SamplingParams, TokenIds,
 };
+use tokio::time::timeout;
 use tonic::transport::Channel;
 
 use super::choice_regex::choice_regex;
 use super::sglang::{ANY_OBJECT, logprob_start};
-use super::{Adapter, Part, Profile, call_id, if_implemented, stream};
+use super::{Adapter, MAX_RANKS, Part, Profile, Target, call_id, if_implemented, stream, weights};
 use crate::channel::MAX_MESSAGE_BYTES;
 use crate::{EngineError, Protocol, Steps};
 use reader::Reader;
 
+const RANK_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub(crate) struct SglangNative {
-    client: SglangServiceClient<Channel>,
+    /// One for each rank, each of which has its own port.
+    clients: Vec<SglangServiceClient<Channel>>,
     profile: Profile,
     /// Whether a frame has only what is new, and not everything so far.
     is_incremental: bool,
 }
 
-pub(crate) async fn connect(channel: Channel) -> Result<SglangNative, EngineError> {
+pub(crate) async fn connect(
+    channel: Channel,
+    target: &Target,
+) -> Result<SglangNative, EngineError> {
     let mut client = SglangServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let model = client.get_model_info(Empty {}).await?.into_inner();
     let server = client.get_server_info(Empty {}).await?.into_inner();
@@ -35,12 +43,32 @@ pub(crate) async fn connect(channel: Channel) -> Result<SglangNative, EngineErro
     let context =
         u64::from(server.max_context_length).min(server.max_total_num_tokens.unwrap_or(u64::MAX));
     let context = context.saturating_sub(server.num_reserved_tokens);
-    let port = server.deployment_info.unwrap_or_default().disaggregation_bootstrap_port();
-    let profile = Profile::new(Protocol::SglangNative, context.cast_signed())?
+    let deployment = server.deployment_info.unwrap_or_default();
+    let port = deployment.disaggregation_bootstrap_port();
+    let mut profile = Profile::new(Protocol::SglangNative, context.cast_signed())?
         .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)
-        .with_weight_version(model.weight_version)
+        .with_weights(weights(&model.model_path, model.weight_version.as_deref()))
         .with_sglang_settings(&server.disaggregation_mode, port, server.skip_tokenizer_init);
-    Ok(SglangNative { client, profile, is_incremental: server.incremental_streaming_output })
+    let own_port = target.endpoint.uri().port_u16().map_or(0, u32::from);
+    let listeners = &deployment.node_listeners;
+    let own = listeners.iter().position(|it| it.grpc_port == own_port);
+    profile.ranks = vec![listeners.get(own.unwrap_or(0)).map_or(0, |it| it.dp_rank)];
+    profile.rank_count = deployment.dp_size.clamp(1, u16::MAX.into());
+    let mut clients = vec![client];
+    // The first rank's address stands for all of its machine, as far as they can be reached.
+    let others = listeners.iter().take(if own == Some(0) { MAX_RANKS as usize } else { 0 }).skip(1);
+    let reach = async |listener: &Listener| {
+        let channel = target.channel_at(listener.grpc_port.try_into().ok()?)?;
+        let mut client =
+            SglangServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let other = timeout(RANK_TIMEOUT, client.get_model_info(Empty {})).await.ok()?.ok()?;
+        (other.get_ref().model_path == model.model_path).then_some((listener.dp_rank, client))
+    };
+    for (rank, client) in join_all(Vec::from_iter(others.map(reach))).await.into_iter().flatten() {
+        profile.ranks.push(rank);
+        clients.push(client);
+    }
+    Ok(SglangNative { clients, profile, is_incremental: server.incremental_streaming_output })
 }
 
 #[async_trait::async_trait]
@@ -49,15 +77,20 @@ impl Adapter for SglangNative {
         &self.profile
     }
 
-    fn call(&self, generation: &Generation, part: Part) -> Steps {
-        let (mut client, request) = (self.client.clone(), request(generation, part));
+    fn call(&self, generation: &Generation, part: Part, rank: usize) -> Steps {
+        let (mut client, request) = (self.clients[rank].clone(), request(generation, part));
         let mut reader = Reader::new(generation.sampling.clone(), self.is_incremental);
         let request = stream::traced(request, generation);
         stream::steps(async move { client.generate(request).await }, move |item| reader.step(item))
     }
 
+    async fn weights(&self) -> Result<Weights, EngineError> {
+        let model = self.clients[0].clone().get_model_info(Empty {}).await?.into_inner();
+        Ok(weights(&model.model_path, model.weight_version.as_deref()))
+    }
+
     async fn is_healthy(&self) -> Result<bool, EngineError> {
-        let reply = if_implemented(self.client.clone().health_check(Empty {}).await)?;
+        let reply = if_implemented(self.clients[0].clone().health_check(Empty {}).await)?;
         Ok(reply.is_none_or(|health| health.healthy))
     }
 
