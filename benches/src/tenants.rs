@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join};
-use inferry_client::schemas::Job;
+use inferry_client::PreparedJob;
 use inferry_local::DEMO_MODEL;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -57,18 +57,21 @@ async fn beside_others(
     job: &Value,
 ) -> anyhow::Result<[String; 4]> {
     let (body, (sender, mut outcome)) = (job.to_string(), tokio::sync::watch::channel(None));
-    let job: Job = serde_json::from_value(job.clone())?;
     let sending = crate::on_own_thread(async move || {
         let caller = Caller::connect(&address).await?;
-        let began = Instant::now();
+        let mut began = Instant::now();
         let status = match caller {
             Caller::Http { client, url } => {
                 client.post(url).body(body).send().await?.status().as_u16()
             }
-            Caller::Nats(client) => match client.answer(DEMO_MODEL, &job).await {
-                Err(inferry_client::Error::Job(error)) => error.code,
-                outcome => outcome.map(|_| 200)?,
-            },
+            Caller::Nats(client) => {
+                let job = PreparedJob::new(serde_json::from_str(&body)?)?;
+                began = Instant::now();
+                match client.stream_prepared(DEMO_MODEL, job).await?.answer().await {
+                    Err(inferry_client::Error::Job(error)) => error.code,
+                    outcome => outcome.map(|_| 200)?,
+                }
+            }
         };
         Ok(sender.send(Some((status, began.elapsed())))?)
     });

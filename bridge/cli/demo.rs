@@ -77,7 +77,9 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
 
     let files = inferry_files::from_source(DEMO_MODEL, &FILE_NAMES).await?;
     let (config, weights) = (download("config.json").await?, download("model.safetensors").await?);
-    let load = move || LocalEngine::load(DEMO_MODEL, &config, &weights);
+    let options = ModelOptions { name: DEMO_MODEL.to_owned(), ..ModelOptions::default() };
+    let text = Model::load(&files, options.clone(), crate::model::no_engine())?;
+    let load = move || LocalEngine::load(text, &config, &weights);
     let local = tokio::task::spawn_blocking(load).await??;
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
@@ -87,8 +89,7 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
     let engines =
         Engines::new(Options { engines: vec![url], ..Options::default() })?.connect().await?;
     let mut info = engines.info.clone();
-    (info.capabilities.engine, info.capabilities.constraints) = ("the demo engine".into(), false);
-    let options = ModelOptions { name: DEMO_MODEL.to_owned(), ..ModelOptions::default() };
+    info.capabilities.engine = "the demo engine".into();
     let model = Model::load(&files, options, info)?;
     let tokenizer_size = model.tokenizer_size();
     let engine =

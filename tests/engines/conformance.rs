@@ -231,7 +231,6 @@ async fn what_an_engine_lacks_is_refused_or_warned_of_in_its_name() {
         let refusable = [
             ("return_hidden_states", json!(true), !protocol.is_sglang() || setup.prefill.is_some()),
             ("repetition_penalty", json!(2.5), protocol == Protocol::SglangNative),
-            ("logit_bias", json!({"257": 1}), protocol == Protocol::Trtllm),
         ];
         for (field, value, is_refused) in refusable {
             let (_, frames) = setup.run(&json!({field: value}), &[97, EOS]).await;

@@ -5,6 +5,7 @@
 mod caches;
 mod conformance;
 mod detection;
+mod guided;
 mod pool;
 mod quirks;
 mod split;

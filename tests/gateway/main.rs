@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod anthropic;
+mod beginnings;
 mod bodies;
 mod faults;
 mod openai;

@@ -2,6 +2,8 @@
 
 #![cfg(test)]
 
+mod faults;
+
 use std::os::unix::process::ExitStatusExt;
 
 use futures_util::TryStreamExt;

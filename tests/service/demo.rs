@@ -32,8 +32,11 @@ async fn the_demo_answers_as_vllm_does_and_leaves_nothing_running() {
     assert_ne!(sampled["choices"][0]["token_ids"], sampled["choices"][1]["token_ids"]);
     assert_eq!(second["choices"][0]["token_ids"], sampled["choices"][1]["token_ids"]);
 
-    let refusal = ask(json!({"regex": "a"})).await;
-    assert_eq!((&refusal["code"], &refusal["kind"]), (&json!(400), &json!("unsupported")));
+    let schema = json!({"const": {"ok": true}});
+    let constrained = ask(json!({"json_schema": schema, "max_tokens": 40, "temperature": 0})).await;
+    let text = constrained["choices"][0]["text"].as_str().unwrap();
+    assert_eq!(serde_json::from_str::<Value>(text).unwrap(), schema["const"]);
+    assert_eq!(ask(json!({"regex": "("})).await["code"], 400);
 
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/batch.jsonl");
     let mut batch = Process::spawn(INFERRY, &["batch", "run", example, "-o", "-", "--nats", &url]);

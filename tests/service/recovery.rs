@@ -92,9 +92,9 @@ async fn a_nats_restart_costs_no_engine_call_even_under_a_constraint() {
 }
 
 #[tokio::test]
-async fn a_constrained_job_starts_again_only_if_its_reader_has_seen_no_token() {
+async fn a_job_under_an_unreadable_grammar_starts_again_only_if_its_reader_has_seen_no_token() {
     let fleet = Fleet::start(&[]).await;
-    let job = job(json!({"regex": "[a-z]+"}));
+    let job = job(json!({"ebnf": "root ::= [a-z]+"}));
     let fail_after = async |text| {
         let call = fleet.engine.next_call().await;
         assert_eq!(call.prompt(), ids("x"));
@@ -121,7 +121,9 @@ async fn a_constrained_job_starts_again_only_if_its_reader_has_seen_no_token() {
 #[tokio::test]
 async fn a_job_that_kills_engines_is_given_up_but_a_busy_engine_is_waited_for() {
     let fleet = Fleet::start(&[]).await;
-    for (fields, calls) in [(json!({}), &["a", "", "", ""]), (json!({"regex": "a+"}), &["a"; 4])] {
+    for (fields, calls) in
+        [(json!({}), &["a", "", "", ""]), (json!({"ebnf": "root ::= [a]+"}), &["a"; 4])]
+    {
         let engine = async {
             for _ in 0..4 {
                 fleet.engine.next_call().await.fail(Status::resource_exhausted("full"));

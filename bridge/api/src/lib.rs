@@ -24,6 +24,9 @@ pub trait Response: Send + Unpin + 'static {
     /// Appends the server-sent events that the job's next event gives, if any.
     fn event(&mut self, event: &Event, out: &mut Vec<u8>) -> Result<(), JobError>;
 
+    /// Before the end: how often the answer has gone on after a fault.
+    fn note_continuations(&mut self, count: usize);
+
     /// Appends something that keeps a silent stream open, and that readers skip.
     fn keep_alive(&self, out: &mut Vec<u8>) {
         sse::comment(out);

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes};
 use inferry_schemas::timing::LEASE;
-use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Start, StructuredOutputs};
+use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Start};
 use serde::de::value::{self, MapDeserializer};
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +28,7 @@ pub(crate) struct Body {
     given: Bytes,
     /// All other fields, and the closing brace.
     fixed: Bytes,
-    /// Whether a worker may go on from the tokens of another.
+    /// Until a worker says that it can't go on from the tokens of another.
     pub can_continue: bool,
     has_own_lease: bool,
 }
@@ -58,7 +58,7 @@ impl PreparedJob {
             attempt,
             given: own.slice(..own.len() - "}".len()),
             fixed,
-            can_continue: !is_constrained(&job),
+            can_continue: true,
             has_own_lease,
         };
         Ok(Self { kind: job.kind(), body, seen: Seen::new(given.resume.unwrap_or_default()) })
@@ -142,14 +142,4 @@ fn with_fields_in_place(job: Job) -> Result<Job, Error> {
     }
     let fields = serde_json::to_value(job).map_err(Error::protocol)?;
     Ok(Job::from_json(fields.to_string().as_bytes())?)
-}
-
-/// The plain cases. A worker has the last word, by refusing `resume`.
-fn is_constrained(job: &Job) -> bool {
-    job.json_schema.is_some()
-        || job.regex.is_some()
-        || job.ebnf.is_some()
-        || job.structured_outputs.as_ref().is_some_and(|it| *it != StructuredOutputs::default())
-        || job.response_format.as_ref().is_some_and(|format| format.kind != "text")
-        || job.tool_choice.as_ref().is_some_and(|it| it == "required" || it["type"] == "function")
 }

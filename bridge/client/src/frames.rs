@@ -39,6 +39,7 @@ struct Link {
     has_room: Notify,
     /// The reader sees nothing before the end.
     folds: AtomicBool,
+    continuations: AtomicUsize,
 }
 
 #[derive(Debug)]
@@ -64,7 +65,7 @@ impl Frames {
     }
 
     /// Folds the frames that have not been read yet. If no more than `start` has been read, even a
-    /// job under a constraint outlives its worker, by starting again.
+    /// job that can't be continued outlives its worker, by starting again.
     ///
     /// # Errors
     /// If the job is refused or does not finish.
@@ -77,6 +78,19 @@ impl Frames {
     /// # Errors
     /// Also a 413, once the encoded frames have more than `max_bytes`.
     pub async fn answer_within(mut self, max_bytes: usize) -> Result<Answer, Error> {
+        self.fold_within(max_bytes).await
+    }
+
+    /// How often so far the answer has gone on in a new attempt, after the loss of a worker or an engine.
+    pub fn continuations(&self) -> usize {
+        self.link.continuations.load(SeqCst)
+    }
+
+    /// [`Self::answer_within`], which leaves the stream to be asked for its [`Self::continuations`].
+    ///
+    /// # Errors
+    /// The same.
+    pub async fn fold_within(&mut self, max_bytes: usize) -> Result<Answer, Error> {
         self.link.folds.store(!self.has_read_past_start, SeqCst);
         let (mut fold, mut held) = (self.new_fold(), 0usize);
         while let Some(item) = std::future::poll_fn(|context| self.poll_item(context)).await {
@@ -157,6 +171,10 @@ impl Reader {
                 () = self.items.closed() => return,
             }
         }
+    }
+
+    pub fn note_continuation(&self) {
+        self.link.continuations.fetch_add(1, SeqCst);
     }
 
     pub fn fail(&self, error: Error) {

@@ -116,6 +116,9 @@ impl Recovery {
     /// Gives the reader an event that it has not had. Returns whether it has room for more.
     pub fn pass_on(&mut self, event: Event, encoded_bytes: usize, now: Instant) -> bool {
         let (had_start, best) = (self.seen.has_start(), self.seen.best);
+        if had_start && matches!(event, Event::Start(_)) {
+            self.reader.note_continuation();
+        }
         let Some(frame) = self.seen.add(event) else { return true };
         if let Event::Start(start) = &frame.event {
             self.body.note_start(start);

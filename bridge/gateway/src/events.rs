@@ -3,9 +3,10 @@
 //! It has no task and no queue of its own. hyper asks for more only while the socket takes it, and
 //! drops it when the client hangs up, which cancels the job.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,8 +14,8 @@ use futures_util::StreamExt;
 use hyper::body::{Body, Frame};
 use inferry_api::Response;
 use inferry_client::Frames;
-use inferry_client::schemas::{ErrorKind, Event, JobError, Usage};
-use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
+use inferry_client::schemas::{ErrorKind, Event, JobError, Start, Usage};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::exchange::{Exchange, stopping};
@@ -23,15 +24,22 @@ use crate::meter::Meter;
 
 /// A keep-alive goes out at each tick with nothing since the last, so no token resets a timer.
 const TICK: Duration = Duration::from_secs(2);
+/// Until then a failure is a status. After it, a silent response might be taken for a dead one.
+const FIRST_TOKEN_WAIT: Duration = Duration::from_secs(4);
+/// Echoed prompts of more than this don't wait for it.
+const MAX_HELD_BYTES: usize = 1 << 20;
 /// Frames that are already waiting share a write, up to about this size.
 const WRITE_BYTES: usize = 32 << 10;
 const CHUNK_BYTES: usize = 512;
 
 /// A job that has been admitted, and its API's mapping.
 pub(crate) struct Source {
-    pub start: Option<Box<Event>>,
-    pub frames: Frames,
-    pub response: Box<dyn Response>,
+    /// What came before the first token waits for that, with about its size.
+    held: VecDeque<Event>,
+    held_bytes: usize,
+    has_begun: bool,
+    frames: Frames,
+    response: Box<dyn Response>,
 }
 
 pub(crate) struct Events {
@@ -45,14 +53,49 @@ pub(crate) struct Events {
 
 impl Events {
     pub fn new(source: Source, exchange: Exchange, stopping: CancellationToken) -> Self {
-        let mut ticks = interval_at(Instant::now() + TICK, TICK);
+        let is_silent = !source.has_begun;
+        let mut ticks = interval_at(Instant::now() + TICK * u32::from(!is_silent), TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let stopping = Box::pin(stopping.cancelled_owned());
-        Self { source: Some(source), exchange, stopping, ticks, is_silent: false }
+        Self { source: Some(source), exchange, stopping, ticks, is_silent }
     }
 }
 
 impl Source {
+    /// Waits for the answer's first token, but not for long.
+    pub async fn open(
+        start: Start,
+        frames: Frames,
+        response: Box<dyn Response>,
+    ) -> Result<Self, JobError> {
+        let held = [Event::Start(start)].into();
+        let mut source = Self { held, held_bytes: 0, has_begun: false, frames, response };
+        let beginning = std::future::poll_fn(|context| source.poll_beginning(context));
+        timeout(FIRST_TOKEN_WAIT, beginning).await.unwrap_or(Ok(())).map(|()| source)
+    }
+
+    fn poll_beginning(&mut self, context: &mut Context) -> Poll<Result<(), JobError>> {
+        while !self.has_begun {
+            let event = ready!(self.poll_frame(context))?;
+            self.has_begun = match &event {
+                Event::Prompt(piece) if piece.logprobs.is_empty() => {
+                    self.held_bytes +=
+                        size_of::<Event>() + piece.text.len() + 4 * piece.token_ids.len();
+                    self.held_bytes > MAX_HELD_BYTES
+                }
+                _ => true,
+            };
+            self.held.push_back(event);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_frame(&mut self, context: &mut Context) -> Poll<Result<Event, JobError>> {
+        let cut = || JobError::new(ErrorKind::Internal, "the answer has no end");
+        let next = ready!(self.frames.poll_next_unpin(context));
+        Poll::Ready(Ok(next.ok_or_else(cut)?.map_err(fleet::failure)?.event))
+    }
+
     /// Writes the events that are waiting. Gives the usage after the last one.
     fn write(
         &mut self,
@@ -60,14 +103,15 @@ impl Source {
         out: &mut Vec<u8>,
         meter: &mut Meter,
     ) -> Result<Option<Usage>, JobError> {
-        if let Some(start) = self.start.take() {
-            self.response.event(&start, out)?;
+        if self.poll_beginning(context)?.is_pending() {
+            return Ok(None);
         }
-        while out.len() < WRITE_BYTES
-            && let Poll::Ready(next) = self.frames.poll_next_unpin(context)
-        {
-            let cut = || JobError::new(ErrorKind::Internal, "the answer has no end");
-            let event = next.ok_or_else(cut)?.map_err(fleet::failure)?.event;
+        while out.len() < WRITE_BYTES {
+            let held = self.held.pop_front().map(|event| Poll::Ready(Ok(event)));
+            let Poll::Ready(event) = held.unwrap_or_else(|| self.poll_frame(context))? else {
+                break;
+            };
+            self.response.note_continuations(self.frames.continuations());
             out.reserve(CHUNK_BYTES);
             self.response.event(&event, out)?;
             match event {

@@ -54,7 +54,7 @@ pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -
             // Or nginx holds the events back.
             headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
             exchange.meter.note_status(StatusCode::OK);
-            let events = Events::new(frames, exchange, gateway.stopping.clone());
+            let events = Events::new(*frames, exchange, gateway.stopping.clone());
             (StatusCode::OK, "text/event-stream; charset=utf-8", Either::Right(events))
         }
         Ok(Reply::Json(json)) => {

@@ -6,7 +6,7 @@ use hyper::body::Incoming;
 use hyper::{Method, Request};
 use inferry_api::{self as api, Response, anthropic, http_error, openai};
 use inferry_client::schemas::{
-    Answer, Choice, Detokenize, ErrorKind, Event, JobError, JobKind, Tokenize, TokenizerQuery,
+    Answer, Choice, Detokenize, ErrorKind, JobError, JobKind, Tokenize, TokenizerQuery,
 };
 use inferry_client::{Error, PreparedJob};
 use serde_json::json;
@@ -25,7 +25,7 @@ const MAX_WHOLE_ANSWER_BYTES: usize = 64 << 20;
 
 pub(crate) enum Reply {
     Json(Vec<u8>),
-    Events(Source),
+    Events(Box<Source>),
 }
 
 pub(crate) async fn handle(
@@ -129,14 +129,17 @@ async fn generate<R: Response>(
         let bytes = model.len() + job.bytes();
         Ok(((model, job, stream, response), bytes))
     };
-    let (model, job, stream, response) = bodies.read(request, exchange, prepare).await?;
-    let (start, frames) = fleet.start(&model, job, exchange.meter.trace()).await?;
+    let (model, job, stream, mut response) = bodies.read(request, exchange, prepare).await?;
+    let (start, mut frames) = fleet.start(&model, job, exchange.meter.trace()).await?;
     (exchange.model, exchange.job_id) = (Some(model), Some(start.id.clone()));
     if stream {
-        let start = Some(Box::new(Event::Start(start)));
-        return Ok(Reply::Events(Source { start, frames, response: Box::new(response) }));
+        return Source::open(start, frames, Box::new(response))
+            .await
+            .map(Box::new)
+            .map(Reply::Events);
     }
-    let answer = frames.answer_within(MAX_WHOLE_ANSWER_BYTES).await.map_err(fleet::failure)?;
+    let answer = frames.fold_within(MAX_WHOLE_ANSWER_BYTES).await.map_err(fleet::failure)?;
+    response.note_continuations(frames.continuations());
     let (usage, bytes) = (answer.usage, rough_bytes(&answer));
     let body = bodies.run(&exchange.tenant(), bytes, move || response.whole(&answer)).await?;
     exchange.outcome = Some(Ok(usage));

@@ -3,6 +3,7 @@
 use inferry_proto::smg::{InputLogprob, InputLogprobs, OutputLogprobs, TopLogprobs};
 use inferry_proto::vllm_smg::generate_response::Response;
 use inferry_proto::vllm_smg::{Chunk, Complete, GenerateResponse, SamplingParams};
+use inferry_text::Guide;
 use tokio::sync::mpsc;
 use tonic::Status;
 
@@ -19,6 +20,7 @@ pub(crate) fn generate(
     model: &Llama,
     prompt: &[u32],
     params: &SamplingParams,
+    mut guide: Option<Guide>,
     max_tokens: u32,
     caller: &Caller,
 ) -> candle_core::Result<()> {
@@ -50,7 +52,16 @@ pub(crate) fn generate(
 
     let mut sampler = Sampler::new(params, prompt, model.config.eos_token_id);
     for count in 1..=max_tokens {
+        if let Some(guide) = &mut guide {
+            let mut masked = vec![f32::NEG_INFINITY; logits.len()];
+            let allowed = guide.allowed().into_iter().map(|id| id as usize);
+            allowed.filter(|&id| id < logits.len()).for_each(|id| masked[id] = logits[id]);
+            logits = masked;
+        }
         let id = sampler.sample(&logits);
+        if guide.as_mut().is_some_and(|guide| !guide.accept(id)) {
+            candle_core::bail!("the constraint allows no token");
+        }
         let output_logprobs = params.logprobs.map(|_| {
             let (value, top) = score(&logits, id, list_length(params.logprobs));
             OutputLogprobs {

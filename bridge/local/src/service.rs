@@ -3,9 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use inferry_generation::Constraint;
 use inferry_proto::smg::{Empty, Health};
+use inferry_proto::vllm_smg::sampling_params::Constraint as Wire;
 use inferry_proto::vllm_smg::vllm_engine_server::{VllmEngine, VllmEngineServer};
 use inferry_proto::vllm_smg::{GenerateRequest, GenerateResponse, ModelInfo};
+use inferry_text::Model;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -32,20 +35,33 @@ pub enum LoadError {
 pub struct LocalEngine {
     name: String,
     model: Arc<Llama>,
+    /// For its vocabulary, which constraints need.
+    text: Arc<Model>,
 }
 
 impl LocalEngine {
     /// Loads a Llama whose output layer is tied to its embedding. It blocks for about a second.
-    pub fn load(name: &str, config: &Path, safetensors: &Path) -> Result<Self, LoadError> {
+    pub fn load(text: Model, config: &Path, safetensors: &Path) -> Result<Self, LoadError> {
         let config = serde_json::from_slice(&std::fs::read(config)?)?;
         let model = Llama::load(config, std::fs::read(safetensors)?)?;
-        Ok(Self { name: name.to_owned(), model: Arc::new(model) })
+        Ok(Self { name: text.name().to_owned(), model: Arc::new(model), text: Arc::new(text) })
     }
 
     pub async fn serve(self, listener: TcpListener) -> Result<(), tonic::transport::Error> {
         let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
         let server = tonic::transport::Server::builder();
         server.serve_with_incoming(VllmEngineServer::new(self), connections).await
+    }
+}
+
+fn constraint(wire: Wire) -> Constraint {
+    match wire {
+        Wire::JsonSchema(schema) => Constraint::JsonSchema(schema),
+        Wire::JsonObject(_) => Constraint::JsonObject,
+        Wire::Regex(pattern) => Constraint::Regex(pattern),
+        Wire::Grammar(rules) => Constraint::Grammar(rules),
+        Wire::Choice(list) => Constraint::Choice(list.choices),
+        Wire::StructuralTag(tag) => Constraint::StructuralTag(tag),
     }
 }
 
@@ -60,9 +76,6 @@ impl VllmEngine for LocalEngine {
         let params = request.sampling_params.unwrap_or_default();
         let room = CONTEXT_LENGTH.saturating_sub(prompt.len().try_into().unwrap_or(u32::MAX));
         let max_tokens = params.max_tokens.unwrap_or(room).min(room);
-        if params.constraint.is_some() {
-            return Err(Status::invalid_argument("the demo engine takes no constraint"));
-        }
         let is_foreign = |&id: &u32| id as usize >= self.model.config.vocab_size;
         if prompt.is_empty() || prompt.iter().any(is_foreign) || max_tokens == 0 {
             return Err(Status::invalid_argument(
@@ -71,10 +84,15 @@ impl VllmEngine for LocalEngine {
         }
 
         let (caller, responses) = mpsc::channel(16);
-        let model = Arc::clone(&self.model);
+        let (model, text) = (Arc::clone(&self.model), Arc::clone(&self.text));
         tokio::task::spawn_blocking(move || {
-            if let Err(error) = generate(&model, &prompt, &params, max_tokens, &caller) {
-                let _ = caller.blocking_send(Err(Status::internal(error.to_string())));
+            let guide = params.constraint.clone().map(|it| text.guide(&constraint(it))).transpose();
+            let outcome = guide.map_err(Status::invalid_argument).and_then(|guide| {
+                generate(&model, &prompt, &params, guide, max_tokens, &caller)
+                    .map_err(|error| Status::internal(error.to_string()))
+            });
+            if let Err(status) = outcome {
+                let _ = caller.blocking_send(Err(status));
             }
         });
         Ok(Response::new(Box::pin(ReceiverStream::new(responses))))

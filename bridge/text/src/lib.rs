@@ -6,6 +6,7 @@
 
 mod first_bytes;
 mod format;
+mod guide;
 mod model;
 mod output;
 mod plan;
@@ -14,7 +15,9 @@ mod template;
 mod validate;
 
 pub use format::{reasoning_parser_names, tool_parser_names};
+pub use guide::Guide;
 pub use model::{FILE_NAMES, Files, LoadError, Model, ModelOptions};
 pub use output::Choice;
+pub use output::StrictCalls;
 pub use plan::Plan;
 pub use validate::{Checked, invalid, limits, whole_in};

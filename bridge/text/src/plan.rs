@@ -4,8 +4,9 @@ use std::sync::Arc;
 use inferry_generation::{Generation, Sampling};
 use inferry_schemas::FinishReason;
 
+use crate::Guide;
 use crate::model::Model;
-use crate::output::{CallIds, Choice, Rules};
+use crate::output::{CallIds, Choice, Rules, StrictTools};
 use crate::split::Syntax;
 
 /// A job that is valid and tokenized: all that its engine calls and its choices need.
@@ -18,6 +19,7 @@ pub struct Plan {
     pub(crate) rules: Rules,
     /// `None` if all of the output is text.
     pub(crate) syntax: Option<Syntax>,
+    pub(crate) strict: StrictTools,
     pub(crate) call_ids: CallIds,
     pub(crate) constraint_field: Option<&'static str>,
     pub(crate) warnings: Vec<String>,
@@ -29,6 +31,8 @@ pub struct Plan {
 pub(crate) struct Earlier {
     pub ids: Vec<u32>,
     pub finish: Option<FinishReason>,
+    /// What holds the rest of it to the job's constraint.
+    pub guide: Option<Guide>,
 }
 
 pub(crate) struct Prompt {
@@ -91,10 +95,18 @@ impl Plan {
             sampling: Arc::clone(&self.sampling),
             trace: None,
         };
-        match self.earlier.get(&index) {
-            Some(earlier) => generation.after(&earlier.ids),
-            None => generation,
+        let Some(earlier) = self.earlier.get(&index) else { return generation };
+        let mut rest = generation.after(&earlier.ids);
+        // An engine would start its grammar anew.
+        if !earlier.ids.is_empty() && rest.sampling.constraint.is_some() {
+            Arc::make_mut(&mut rest.sampling).constraint = None;
         }
+        rest
+    }
+
+    /// For a choice that goes on in the middle of its constraint.
+    pub fn guide(&self, index: usize) -> Option<Guide> {
+        self.earlier.get(&index)?.guide.clone()
     }
 
     /// The state machine for a choice, whose events aim to encode to at most `max_frame_bytes`.

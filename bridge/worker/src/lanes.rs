@@ -1,5 +1,7 @@
 //! The threads that parse and tokenize, so that the one that moves tokens doesn't.
 
+use std::sync::Arc;
+
 use inferry_schemas::{JobError, Tenant};
 use inferry_tenants::{Budget, Share, Threads};
 
@@ -22,6 +24,20 @@ pub(crate) struct Lanes {
     bodies: [Threads; 3],
     /// So that no live job waits behind batch rows.
     pub rows: Threads,
+    grammars: Arc<Threads>,
+}
+
+/// Where one tenant's grammars and schemas are worked on.
+#[derive(Clone)]
+pub(crate) struct Aside(Arc<Threads>, Tenant);
+
+impl Aside {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, JobError> + Send + 'static,
+    ) -> Result<T, JobError> {
+        self.0.run(&self.1, work).await
+    }
 }
 
 impl Lanes {
@@ -33,7 +49,12 @@ impl Lanes {
             unqueued_bytes: Budget::new(MAX_UNQUEUED_BYTES),
             bodies: [threads; 3].map(Threads::new),
             rows: Threads::new(threads.max(LEAST_ROW_THREADS)),
+            grammars: Arc::new(Threads::new(threads)),
         }
+    }
+
+    pub fn aside(&self, tenant: &Tenant) -> Aside {
+        Aside(Arc::clone(&self.grammars), tenant.clone())
     }
 
     pub fn for_body(&self, bytes: usize) -> &Threads {

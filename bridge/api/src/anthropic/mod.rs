@@ -98,11 +98,15 @@ pub struct Response {
 
 impl crate::Response for Response {
     fn whole(&self, answer: &Answer) -> Result<Vec<u8>, JobError> {
-        Ok(sse::to_json(&whole::message(answer, &self.warnings)?))
+        Ok(sse::to_json(&self.events.with_continuations(whole::message(answer, &self.warnings)?)))
     }
 
     fn event(&mut self, event: &Event, out: &mut Vec<u8>) -> Result<(), JobError> {
         self.events.write(event, &self.warnings, out)
+    }
+
+    fn note_continuations(&mut self, count: usize) {
+        self.events.continuations = count;
     }
 
     fn keep_alive(&self, out: &mut Vec<u8>) {

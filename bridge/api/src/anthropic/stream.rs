@@ -39,6 +39,7 @@ pub(super) struct Events {
     start: Start,
     prompt_tokens: u64,
     has_begun: bool,
+    pub continuations: usize,
     /// The open block, or the next one if none is open.
     index: usize,
     open: Option<Block>,
@@ -69,6 +70,13 @@ impl Events {
             _ => {}
         }
         Ok(())
+    }
+
+    pub fn with_continuations(&self, mut body: Value) -> Value {
+        if self.continuations > 0 {
+            body["continuations"] = self.continuations.into();
+        }
+        body
     }
 
     /// No event may come before `message_start`.
@@ -161,8 +169,9 @@ impl Events {
         let (reason, sequence) = whole::stop(self.finish, self.matched_stop.as_ref())?;
         let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
         self.stop_block(out);
-        named(out, &json!({"type": "message_delta", "delta": delta, "usage": whole::usage(usage)}));
-        named(out, &json!({"type": "message_stop"}));
+        let last = json!({"type": "message_delta", "delta": delta, "usage": whole::usage(usage)});
+        named(out, &self.with_continuations(last));
+        named(out, &self.with_continuations(json!({"type": "message_stop"})));
         Ok(())
     }
 }

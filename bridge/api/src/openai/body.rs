@@ -1,6 +1,7 @@
 //! The objects that whole answers and chunks share. They borrow, since one is built for each token.
 
 use std::borrow::Cow;
+use std::num::NonZeroUsize;
 
 use inferry_schemas::{FinishReason, MatchedStop, ToolCallPiece, Usage};
 use serde::Serialize;
@@ -30,6 +31,7 @@ pub(super) struct Body<'a> {
     pub prompt_token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<&'a String>,
+    pub continuations: Option<NonZeroUsize>,
 }
 
 #[skip_serializing_none]

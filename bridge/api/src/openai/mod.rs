@@ -66,6 +66,7 @@ impl Response {
             logprobs: job.logprobs.is_some_and(|asked| asked != Logprobs::Enabled(false)),
             token_ids: job.return_token_ids == Some(true),
             include_usage: false,
+            continuations: None,
             warnings: Vec::new(),
         };
         Self { form, chunks: stream::Chunks::default() }
@@ -87,6 +88,10 @@ impl crate::Response for Response {
         Ok(())
     }
 
+    fn note_continuations(&mut self, count: usize) {
+        self.form.continuations = count.try_into().ok();
+    }
+
     fn error(&self, failure: &JobError, out: &mut Vec<u8>) {
         sse::data(out, &error(failure));
     }
@@ -101,6 +106,7 @@ struct Form {
     token_ids: bool,
     include_usage: bool,
     warnings: Vec<String>,
+    continuations: Option<std::num::NonZeroUsize>,
 }
 
 impl Form {

@@ -33,10 +33,9 @@ impl Chunks {
             Event::Delta(delta) => self.write_delta(form, delta, out),
             Event::Done(done) => {
                 if form.include_usage {
-                    sse::data(
-                        out,
-                        &Body { usage: Some(Some(done.usage.into())), ..self.body(form) },
-                    );
+                    let (usage, continuations) =
+                        (Some(Some(done.usage.into())), form.continuations);
+                    sse::data(out, &Body { usage, continuations, ..self.body(form) });
                 }
                 out.extend_from_slice(b"data: [DONE]\n\n");
             }
@@ -124,11 +123,11 @@ impl Chunks {
         }
         out.extend_from_slice(&self.opening);
         sse::json(out, &choice);
-        out.extend_from_slice(if form.include_usage {
-            b"],\"usage\":null}\n\n"
-        } else {
-            b"]}\n\n"
-        });
+        out.push(b']');
+        if let Some(count) = choice.finish_reason.and(form.continuations) {
+            out.extend(format!(",\"continuations\":{count}").bytes());
+        }
+        out.extend_from_slice(if form.include_usage { b",\"usage\":null}\n\n" } else { b"}\n\n" });
     }
 
     fn write_first(
@@ -144,8 +143,12 @@ impl Chunks {
         self.opening = opening;
 
         let warnings = form.all_warnings(&self.start.warnings);
+        let continuations = choice.finish_reason.and(form.continuations);
         let (choices, usage) = (vec![choice], form.include_usage.then_some(None));
-        sse::data(out, &Body { choices, usage, prompt_token_ids, warnings, ..self.body(form) });
+        sse::data(
+            out,
+            &Body { choices, usage, prompt_token_ids, warnings, continuations, ..self.body(form) },
+        );
     }
 
     /// A chunk with no choices.
@@ -163,6 +166,7 @@ impl Chunks {
             usage: None,
             prompt_token_ids: None,
             warnings: Vec::new(),
+            continuations: None,
         }
     }
 }

@@ -23,6 +23,7 @@ pub(super) fn body<'a>(form: &'a Form, answer: &'a Answer) -> Body<'a> {
         usage: Some(Some(answer.usage.into())),
         prompt_token_ids: first.and_then(|choice| prompt_ids(form, choice)),
         warnings: form.all_warnings(&answer.warnings),
+        continuations: form.continuations,
     }
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::shapes::{
     Shape, any_object, any_of, json_value, marker, optional, padding, regex, repeated, sequence,
-    tags, text,
+    tags, text, triggered,
 };
 use super::{Body, Ids, ToolFormat, harmony};
 use crate::split::{Opening, Syntax};
@@ -75,25 +75,38 @@ impl Grammar<'_> {
         if format.name == harmony::NAME {
             return Ok(self.message_to(tools, format));
         }
-        let mut room = MAX_KEYWORDS_BYTES;
-        let bodies: Result<Vec<_>, _> =
-            tools.iter().map(|it| body(format, it, &mut room)).collect();
-        let (open, bodies) = (text(format.call[0]), any_of(bodies?));
-        let close = match format.body {
-            // XGrammar's tags may or may not end in a newline of their own.
-            Body::Tags(_) => sequence([padding(), text(format.call[1].trim_start())]),
-            _ => marker(format.call[1]),
-        };
-        let call = sequence([open, bodies, close]);
-        let mut parts = vec![padding(), marker(format.section[0]), call.clone()];
-        if parallel {
-            let separator =
-                if format.separator.trim().is_empty() { padding() } else { text(format.separator) };
-            parts.push(repeated(sequence([separator, call])));
-        }
+        let call = sequence([text(format.call[0]), after_opener(format, tools)?]);
         // Without the padding, a newline after the last call would force one more.
-        parts.extend([marker(format.section[1]), padding()]);
-        Ok(sequence(parts))
+        let section = section(format, call, parallel);
+        Ok(sequence([padding(), marker(format.section[0]), section, padding()]))
+    }
+
+    /// Any text, in which a call that opens must be to one of `tools`. `None` if no marker opens one.
+    pub fn free_calls(format: &ToolFormat, tools: &[&Tool]) -> Result<Option<Constraint>, String> {
+        let first_word = |marker: &'static str| {
+            let word = marker.split_whitespace().next().filter(|it| it.len() > 1)?;
+            Some((word, marker.split_once(word)?.1))
+        };
+        let shape = if format.name == harmony::NAME {
+            let header = r"(<\|channel\|>commentary)? ?(<\|constrain\|>)? ?(json)?";
+            let message = |tool: &&Tool| {
+                sequence([
+                    text(tool.name),
+                    regex(header),
+                    text(harmony::MESSAGE),
+                    json_value(&schema_of(tool)),
+                ])
+            };
+            triggered(&format!(" to={}", Ids::NAMESPACE), any_of(tools.iter().map(message)))
+        } else if let Some((trigger, rest)) = first_word(format.call[0]) {
+            triggered(trigger, sequence([text(rest), after_opener(format, tools)?]))
+        } else if let Some((trigger, rest)) = first_word(format.section[0]) {
+            let call = sequence([text(format.call[0]), after_opener(format, tools)?]);
+            triggered(trigger, sequence([marker(rest), section(format, call, true)]))
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(Constraint::StructuralTag(shape.into_tag())))
     }
 
     /// A Harmony call, whose recipient may come before or after its channel.
@@ -128,7 +141,27 @@ impl Grammar<'_> {
     }
 }
 
-pub(super) fn schema_of(tool: &Tool) -> Map<String, Value> {
+/// One call, from the end of its opening marker.
+fn after_opener(format: &ToolFormat, tools: &[&Tool]) -> Result<Shape, String> {
+    let mut room = MAX_KEYWORDS_BYTES;
+    let bodies: Result<Vec<_>, _> = tools.iter().map(|it| body(format, it, &mut room)).collect();
+    let close = match format.body {
+        // XGrammar's tags may or may not end in a newline of their own.
+        Body::Tags(_) => sequence([padding(), text(format.call[1].trim_start())]),
+        _ => marker(format.call[1]),
+    };
+    Ok(sequence([any_of(bodies?), close]))
+}
+
+/// A section's calls, and its end.
+fn section(format: &ToolFormat, call: Shape, parallel: bool) -> Shape {
+    let separator =
+        if format.separator.trim().is_empty() { padding() } else { text(format.separator) };
+    let more = parallel.then(|| repeated(sequence([separator, call.clone()])));
+    sequence([call].into_iter().chain(more).chain([marker(format.section[1])]))
+}
+
+pub(crate) fn schema_of(tool: &Tool) -> Map<String, Value> {
     let mut schema = tool.parameters.cloned().unwrap_or_default();
     schema.insert("type".to_owned(), "object".into());
     schema

@@ -8,8 +8,9 @@ mod tools;
 
 use crate::model::LoadError;
 pub(crate) use bare_call::bare_call;
-pub(crate) use grammar::Grammar;
+pub(crate) use grammar::{Grammar, schema_of};
 pub(crate) use reasoning::{ReasoningFormat, harmony};
+pub(crate) use shapes::PADDING;
 pub(crate) use tools::{Body, Ids, Tags, ToolFormat};
 
 /// The value of a flag that turns its parser off.

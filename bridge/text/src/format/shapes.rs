@@ -3,6 +3,8 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
+pub(crate) const PADDING: &str = r"[ \n]{0,2}";
+
 /// JSON text. As a tree it would take twenty times the room, for each copy of a caller's schema.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Shape(String);
@@ -44,7 +46,7 @@ pub(super) fn regex(pattern: &str) -> Shape {
 }
 
 pub(super) fn padding() -> Shape {
-    regex(r"[ \n]{0,2}")
+    regex(PADDING)
 }
 
 pub(super) fn json_value(schema: &impl Serialize) -> Shape {
@@ -55,6 +57,13 @@ pub(super) fn json_value(schema: &impl Serialize) -> Shape {
 pub(super) fn tags(schema: &impl Serialize, style: &str) -> Shape {
     let (schema, style) = (to_json(schema), to_json(&style));
     Shape(format!(r#"{{"type":"json_schema","json_schema":{schema},"style":{style}}}"#))
+}
+
+/// Free text, in which each `trigger` must be followed by `content`.
+pub(super) fn triggered(trigger: &str, content: Shape) -> Shape {
+    let trigger = to_json(&trigger);
+    let tag = format!(r#"{{"type":"tag","begin":{trigger},"content":{},"end":""}}"#, content.0);
+    Shape(format!(r#"{{"type":"triggered_tags","triggers":[{trigger}],"tags":[{tag}]}}"#))
 }
 
 pub(super) fn optional(content: Shape) -> Shape {

@@ -54,6 +54,15 @@ pub(crate) enum Ids {
     Numbered,
 }
 
+impl Tags {
+    pub fn of_style(style: &str) -> Option<&'static Self> {
+        FORMATS.iter().find_map(|format| match &format.body {
+            Body::Tags(row) if row.style == style => Some(row),
+            _ => None,
+        })
+    }
+}
+
 impl Ids {
     pub const NAMESPACE: &str = "functions.";
 }

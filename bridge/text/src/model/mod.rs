@@ -12,6 +12,7 @@ use inferry_schemas::TokenizerInfo;
 use sha2::{Digest, Sha256};
 
 use crate::format::{Parsers, harmony};
+use crate::guide::Grammars;
 use crate::template::Templates;
 use crate::validate::Knobs;
 use config::Config;
@@ -81,6 +82,7 @@ pub struct Model {
     pub(crate) logits_size: Option<u32>,
     pub(crate) eos_ids: BTreeSet<u32>,
     pub(crate) defaults: Knobs,
+    pub(crate) grammars: Grammars,
 }
 
 impl Model {
@@ -148,6 +150,7 @@ impl Model {
             parsers,
             eos_ids,
             defaults: config.defaults,
+            grammars: Grammars::new(),
         })
     }
 

@@ -102,6 +102,12 @@ impl Vocabulary {
         text[text.floor_char_boundary(at)..].chars().next()
     }
 
+    /// Those that the engine has too.
+    pub fn pieces(&self) -> impl Iterator<Item = (u32, &Piece)> {
+        let all = (0..).zip(&self.pieces).filter_map(|(id, piece)| Some((id, piece.as_ref()?)));
+        all.take_while(|(id, _)| self.is_engine_id(*id))
+    }
+
     /// One more than the tokenizer's last id.
     pub fn size(&self) -> u32 {
         self.pieces.len() as u32

@@ -2,10 +2,10 @@
 
 use inferry_schemas::{Delta, ToolCallPiece};
 
-use super::Rules;
 use super::call_ids::CallIds;
 use super::decoder::Decoder;
 use super::stops::StopScanner;
+use super::{Rules, StrictCalls, StrictTools};
 use crate::model::Piece;
 use crate::plan::Plan;
 use crate::split::{Part, Scanner};
@@ -27,6 +27,8 @@ pub(super) struct Answer<'a> {
     scanner: Option<Box<Scanner<'a>>>,
     stops: StopScanner<'a>,
     call_ids: &'a CallIds,
+    strict_tools: &'a StrictTools,
+    pub strict_calls: StrictCalls,
     pub call_count: u32,
     pub reasoning_tokens: u32,
     /// Tokens that the scanner holds, which count as reasoning if they turn out to be.
@@ -44,6 +46,8 @@ impl<'a> Answer<'a> {
             scanner: plan.syntax.as_ref().map(|syntax| Box::new(Scanner::new(syntax))),
             stops: StopScanner::new(&rules.stops, rules.keep_stop),
             call_ids: &plan.call_ids,
+            strict_tools: &plan.strict,
+            strict_calls: StrictCalls::default(),
             call_count: 0,
             reasoning_tokens: 0,
             undecided_tokens: 0,
@@ -110,6 +114,9 @@ impl<'a> Answer<'a> {
                 // No stop spans reasoning or a call.
                 self.stops.finish(&mut delta.text);
             }
+            if let Part::Arguments(json) = &part {
+                self.strict_calls.add(json);
+            }
             match part {
                 Part::Text(text) => {
                     if let Some(stop) = self.stops.push(&text, may_end, &mut delta.text) {
@@ -121,6 +128,7 @@ impl<'a> Answer<'a> {
                     return Some(TextEnd::ExtraCall);
                 }
                 Part::Call(name) => {
+                    self.strict_calls.open(&name, self.strict_tools);
                     let mut call = ToolCallPiece::default();
                     call.index = self.call_count;
                     call.id = Some(self.call_ids.of(delta.index, call.index));

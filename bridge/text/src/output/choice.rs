@@ -8,7 +8,9 @@ use inferry_schemas::{
 use super::answer::{Answer, TextEnd};
 use super::echo::Echo;
 use super::hidden::HiddenStates;
-use super::{JSON_BYTES_PER_BYTE, JSON_BYTES_PER_CALL, JSON_BYTES_PER_ID, Rules, logprobs};
+use super::{
+    JSON_BYTES_PER_BYTE, JSON_BYTES_PER_CALL, JSON_BYTES_PER_ID, Rules, StrictCalls, logprobs,
+};
 use crate::model::{Model, Piece};
 use crate::plan::{Earlier, Plan, Prompt};
 
@@ -142,6 +144,11 @@ impl<'a> Choice<'a> {
         self.end.is_some()
     }
 
+    /// Once it is finished: what must be checked before its last delta is sent.
+    pub fn take_strict_calls(&mut self) -> Option<StrictCalls> {
+        self.end.and_then(|_| self.answer.strict_calls.take())
+    }
+
     /// Whether the next event may be a large one.
     pub fn has_backlog(&self) -> bool {
         self.echo.is_some() || self.unread.len() > 64 || !self.hidden_states.is_empty()
@@ -254,6 +261,9 @@ impl<'a> Choice<'a> {
         if !matches!(end, End::Text(_)) {
             end =
                 self.answer.finish(is_cut, self.is_past_min_tokens(), delta).map_or(end, End::Text);
+        }
+        if is_cut {
+            self.answer.strict_calls.cut();
         }
         let stop =
             if self.answer.call_count > 0 { FinishReason::ToolCalls } else { FinishReason::Stop };

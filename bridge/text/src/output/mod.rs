@@ -8,6 +8,7 @@ mod echo;
 mod hidden;
 mod logprobs;
 mod stops;
+mod strict;
 
 use std::collections::BTreeSet;
 
@@ -15,6 +16,8 @@ pub(crate) use call_ids::CallIds;
 pub use choice::Choice;
 pub(crate) use echo::decode;
 pub(crate) use stops::StopString;
+pub use strict::StrictCalls;
+pub(crate) use strict::StrictTools;
 
 /// The longest that one byte of text gets in JSON: `\u0000`.
 const JSON_BYTES_PER_BYTE: usize = 6;

@@ -8,6 +8,7 @@ use super::check::{Warnings, invalid, unsupported};
 use super::tools::{self, Tool, ToolChoice};
 use crate::format::{Grammar, ToolFormat, bare_call, harmony};
 use crate::model::Model;
+use crate::output::StrictTools;
 use crate::split::{Opening, Syntax, Types};
 
 /// A constraint, and the job's field that asks for it.
@@ -17,6 +18,7 @@ pub(super) struct Chat {
     pub prompt: String,
     /// `None` if all of the output is text.
     pub syntax: Option<Syntax>,
+    pub strict: StrictTools,
 }
 
 /// Renders the chat, and widens or sets `constraint` to suit the model's formats.
@@ -33,6 +35,7 @@ pub(super) fn chat(
         let problem = format!("a job takes one constraint, and {field} has another");
         return Err(invalid("tool_choice", problem));
     }
+    let strict = tools::strict(&tools, is_forced || constraint.is_some())?;
     let prompt = render(model, job, true, warnings)?;
 
     let may_call = !tools.is_empty() && choice != ToolChoice::None;
@@ -41,8 +44,6 @@ pub(super) fn chat(
             "`tools`: the model's format for calls is unknown, so a call that is not forced comes \
              back as text: start the worker with --tool-parser",
         );
-    } else if may_call && !is_forced && tools.iter().any(|tool| tool.strict) {
-        warnings.add("`tools`: `strict` is enforced only when `tool_choice` forces a call");
     }
     let fallback = is_forced.then_some(ToolFormat::FALLBACK);
     let format = model.parsers.tools.or(fallback).filter(|_| may_call);
@@ -64,7 +65,7 @@ pub(super) fn chat(
             warnings.add("`tools`: none can be called, since the job's constraint leaves no room");
         }
         // The constraint holds from the first token, so that is where the answer starts.
-        return Ok(Chat { prompt, syntax: None });
+        return Ok(Chat { prompt, syntax: None, strict });
     }
 
     let is_allowed = |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if name != tool.name);
@@ -84,7 +85,7 @@ pub(super) fn chat(
             opening: Opening::Fresh,
             ..syntax
         };
-        return Ok(Chat { prompt, syntax: Some(bare) });
+        return Ok(Chat { prompt, syntax: Some(bare), strict });
     }
     if is_forced || own.is_some() {
         let (grammar, field) = (Grammar(&syntax), own.map_or("tool_choice", |(field, _)| field));
@@ -99,8 +100,19 @@ pub(super) fn chat(
             Some((field, grammar.turn(endings.map_err(|problem| invalid(field, problem))?)));
         syntax.constrained = true;
         syntax.constrains_answer = !is_forced;
+    } else if let Some(format) = format.filter(|_| !strict.is_empty() && takes_tag(model, job)) {
+        // Without this, a call that is not valid is still found, and fails the job.
+        let loose = Vec::from_iter(tools.iter().map(Tool::if_strict));
+        let tag = Grammar::free_calls(format, &Vec::from_iter(&loose));
+        *constraint = tag.map_err(|problem| invalid("tools", problem))?.map(|tag| ("tools", tag));
     }
-    Ok(Chat { prompt, syntax: (!is_plain || syntax.reasoning.is_some()).then_some(syntax) })
+    Ok(Chat { prompt, syntax: (!is_plain || syntax.reasoning.is_some()).then_some(syntax), strict })
+}
+
+fn takes_tag(model: &Model, job: &Job) -> bool {
+    let capabilities = &model.engine.capabilities;
+    (capabilities.constraints && capabilities.structural_tags)
+        && (job.min_tokens.unwrap_or(0) == 0 && job.ignore_eos != Some(true))
 }
 
 pub(super) fn render(

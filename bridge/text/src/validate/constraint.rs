@@ -5,6 +5,7 @@ use inferry_schemas::{Job, JobError, JsonSchema, ResponseFormat, StructuredOutpu
 use serde_json::{Map, Value};
 
 use super::check::{invalid, unsupported};
+use super::schema::{check_bytes, check_size};
 
 /// The constraint, and the field that holds it.
 pub(super) fn find(job: &Job) -> Result<Option<(&'static str, Constraint)>, JobError> {
@@ -69,34 +70,38 @@ fn check_options(outputs: &StructuredOutputs) -> Result<(), JobError> {
 }
 
 fn schema(schema: &JsonSchema) -> Result<Constraint, String> {
-    match schema {
-        JsonSchema::Object(object) => serde_json::to_string(object),
+    let wrong = "the schema must be an object, or a string holding one";
+    let object = match schema {
+        JsonSchema::Object(object) => object.clone(),
         JsonSchema::Text(text) => {
-            serde_json::from_str::<Map<String, Value>>(text).map(|_| text.clone())
+            check_bytes(text.len())?;
+            serde_json::from_str::<Map<String, Value>>(text)
+                .map_err(|it| format!("{wrong}: {it}"))?
         }
-        _ => return Err("the schema must be an object, or a string holding one".to_owned()),
-    }
-    .map(Constraint::JsonSchema)
-    .map_err(|error| format!("the schema must be an object, or a string holding one: {error}"))
+        _ => return Err(wrong.to_owned()),
+    };
+    let text = check_size(&object.into())?;
+    Ok(Constraint::JsonSchema(if let JsonSchema::Text(own) = schema { own.clone() } else { text }))
 }
 
 fn regex(pattern: &str) -> Result<Constraint, String> {
     match pattern {
         "" => Err("the regular expression must not be empty".to_owned()),
-        _ => Ok(Constraint::Regex(pattern.to_owned())),
+        _ => check_bytes(pattern.len()).map(|()| Constraint::Regex(pattern.to_owned())),
     }
 }
 
 fn grammar(rules: &str) -> Result<Constraint, String> {
     match rules.trim() {
         "" => Err("the grammar must not be empty".to_owned()),
-        _ => Ok(Constraint::Grammar(rules.to_owned())),
+        _ => check_bytes(rules.len()).map(|()| Constraint::Grammar(rules.to_owned())),
     }
 }
 
 fn choice(choices: &[String]) -> Result<Constraint, String> {
     match choices {
         [] => Err("choice must list at least one string".to_owned()),
-        _ => Ok(Constraint::Choice(choices.to_vec())),
+        _ => check_bytes(choices.iter().map(|it| it.len() + 1).sum())
+            .map(|()| Constraint::Choice(choices.to_vec())),
     }
 }

@@ -11,3 +11,8 @@ pub const MAX_STOP_TOKEN_IDS: usize = 1024;
 pub const MAX_TOOLS: usize = 1024;
 /// More are counted and not listed.
 pub const MAX_WARNINGS: usize = 32;
+/// Of a schema, a pattern, a grammar or a list of choices, which an engine must compile.
+pub const MAX_CONSTRAINT_BYTES: usize = 1 << 20;
+/// In levels of JSON.
+pub const MAX_SCHEMA_DEPTH: usize = 64;
+pub const MAX_STRICT_OBJECTS: usize = 5000;

@@ -26,6 +26,7 @@ pub(crate) use check::Warnings;
 pub use check::{invalid, whole_in};
 pub(crate) use knobs::{Knobs, KnobsAsked};
 use limits::{MAX_SAMPLES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS, MAX_STOPS};
+pub(crate) use schema::depth;
 pub(crate) use tools::Tool;
 
 /// A job whose fields are valid, as far as that shows without its prompt.
@@ -68,11 +69,11 @@ impl Checked {
         let Self { kind, rules, mut constraint, mut sampling, samples, max_tokens, mut warnings } =
             self;
         let capabilities = &model.engine.capabilities;
-        let (rendered, syntax) = match kind {
-            JobKind::Completion => (None, None),
+        let (rendered, syntax, strict) = match kind {
+            JobKind::Completion => Default::default(),
             _ => {
                 let chat = chat::chat(model, job, &mut constraint, &mut warnings)?;
-                (Some(chat.prompt), chat.syntax)
+                (Some(chat.prompt), chat.syntax, chat.strict)
             }
         };
         let constraint_field;
@@ -89,6 +90,7 @@ impl Checked {
             sampling: Arc::new(sampling),
             rules,
             syntax,
+            strict,
             call_ids: CallIds {
                 job_id: job.job_id.clone().unwrap_or_default(),
                 short: model

@@ -1,10 +1,12 @@
 //! `resume`: what the caller already has of each choice.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use inferry_schemas::{JobError, Resumed};
 
 use super::check::{invalid, unsupported};
+use crate::Guide;
 use crate::output::Choice;
 use crate::plan::{Earlier, Plan};
 
@@ -15,15 +17,34 @@ pub(super) fn earlier(
     entries: &[Resumed],
 ) -> Result<BTreeMap<usize, Earlier>, JobError> {
     let mut found = BTreeMap::new();
+    let start = LazyCell::new(|| plan.sampling.constraint.as_ref().map(|it| plan.model.guide(it)));
     for entry in entries {
         let count = plan.choice_count();
         let index = usize::try_from(entry.index).ok().filter(|&index| index < count);
         let index = index.ok_or_else(|| {
             invalid(FIELD, format!("index must be from 0 to {}, not {}", count - 1, entry.index))
         })?;
-        check_continuable(plan, entry)?;
-        let earlier = check_ids(plan, index, entry)
+        if plan.rules.hidden_states && !entry.token_ids.is_empty() {
+            return Err(cannot_go_on("the engine would send the earlier hidden states again"));
+        }
+        let (mut earlier, is_finished) = check_ids(plan, index, entry)
             .map_err(|problem| invalid(FIELD, format!("choice {index}: {problem}")))?;
+        if !is_finished
+            && !earlier.ids.is_empty()
+            && let Some(start) = &*start
+        {
+            earlier.guide =
+                match (guide(start, &earlier.ids), plan.constraint_field.unwrap_or_default()) {
+                    (Ok(guide), _) => Some(guide),
+                    // Strict calls are checked at their end all the same.
+                    (Err(_), "tools") => None,
+                    (Err(cause), field) => {
+                        return Err(cannot_go_on(&format!(
+                            "the worker can't follow {field} ({cause})"
+                        )));
+                    }
+                };
+        }
         if found.insert(index, earlier).is_some() {
             return Err(invalid(FIELD, format!("choice {index} is listed twice")));
         }
@@ -31,30 +52,32 @@ pub(super) fn earlier(
     Ok(found)
 }
 
-fn check_continuable(plan: &Plan, entry: &Resumed) -> Result<(), JobError> {
-    let problem = match plan.constraint_field {
-        Some(field) if !entry.token_ids.is_empty() => {
-            format!("the engine's state under {field} is lost")
-        }
-        _ if plan.rules.hidden_states && !entry.token_ids.is_empty() => {
-            "the engine would send the earlier hidden states again".to_owned()
-        }
-        _ => return Ok(()),
-    };
-    Err(unsupported(FIELD, format!("{problem}, so the job can only start again")))
+fn cannot_go_on(problem: &str) -> JobError {
+    unsupported(FIELD, format!("{problem}, so the job can only start again"))
 }
 
-fn check_ids(plan: &Plan, index: usize, entry: &Resumed) -> Result<Earlier, String> {
+/// The constraint's state after `ids`. `start` is its state before any.
+fn guide(start: &Result<Guide, String>, ids: &[u32]) -> Result<Guide, String> {
+    let mut guide = start.clone()?;
+    match ids.iter().position(|&id| !guide.accept(id)) {
+        Some(at) => Err(format!("token {at} does not fit it")),
+        None => Ok(guide),
+    }
+}
+
+/// Also returns whether the choice is finished.
+fn check_ids(plan: &Plan, index: usize, entry: &Resumed) -> Result<(Earlier, bool), String> {
     let (ids, most) = (&entry.token_ids, plan.prompt(index).max_tokens as usize);
     if ids.len() > most {
         return Err(format!("the job allows {most} tokens, not {}", ids.len()));
     }
     plan.model.vocabulary.check_resumed(ids)?;
-    let earlier = Earlier { ids: ids.clone(), finish: entry.finish_reason };
-    match Choice::new(plan, index, usize::MAX).catch_up(&earlier) {
+    let earlier = Earlier { ids: ids.clone(), finish: entry.finish_reason, guide: None };
+    let mut choice = Choice::new(plan, index, usize::MAX);
+    match choice.catch_up(&earlier) {
         read if read < ids.len() => {
             Err(format!("it ends at token {read}, yet has {} tokens", ids.len()))
         }
-        _ => Ok(earlier),
+        _ => Ok((earlier, choice.is_finished())),
     }
 }

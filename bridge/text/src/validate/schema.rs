@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::limits::{MAX_CONSTRAINT_BYTES, MAX_SCHEMA_DEPTH};
 use crate::split::Types;
 
 /// As deep as a job's JSON can nest.
@@ -9,6 +10,40 @@ const MAX_DEPTH: usize = 128;
 const MAX_REFERENCE_BYTES: usize = 1024;
 
 type Object = Map<String, Value>;
+
+/// For a schema that an engine will compile. Returns its text.
+pub(super) fn check_size(schema: &Value) -> Result<String, String> {
+    if depth(schema) > MAX_SCHEMA_DEPTH {
+        return Err(format!("a schema may nest {MAX_SCHEMA_DEPTH} levels of JSON deep at most"));
+    }
+    let text = schema.to_string();
+    check_bytes(text.len()).map(|()| text)
+}
+
+pub(super) fn check_bytes(bytes: usize) -> Result<(), String> {
+    match bytes {
+        ..=MAX_CONSTRAINT_BYTES => Ok(()),
+        _ => {
+            Err(format!("a constraint may have {MAX_CONSTRAINT_BYTES} bytes at most, not {bytes}"))
+        }
+    }
+}
+
+pub(crate) fn depth(value: &Value) -> usize {
+    members(value).map(|it| 1 + depth(it)).max().unwrap_or(0)
+}
+
+pub(super) fn objects(value: &Value) -> usize {
+    usize::from(value.is_object()) + members(value).map(objects).sum::<usize>()
+}
+
+fn members(value: &Value) -> impl Iterator<Item = &Value> {
+    value
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain(value.as_object().into_iter().flat_map(Map::values))
+}
 
 pub(super) fn check_parameters(root: &Object) -> Result<(), String> {
     check_keywords(root, root, 0)?;

@@ -1,19 +1,31 @@
 //! The job's tools, and which of them it lets the model call.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use inferry_schemas::{ErrorKind, Job, JobError};
 use serde_json::{Map, Value};
 
 use super::check::invalid;
-use super::limits::MAX_TOOLS;
+use super::limits::{MAX_STRICT_OBJECTS, MAX_TOOLS};
 use super::schema;
+use crate::format::schema_of;
+use crate::output::StrictTools;
 use crate::split::{MAX_NAME_BYTES, is_name_character};
 
 pub(crate) struct Tool<'a> {
     pub name: &'a str,
     pub parameters: Option<&'a Map<String, Value>>,
     pub strict: bool,
+}
+
+impl Tool<'_> {
+    /// Itself, or one that takes any arguments.
+    pub fn if_strict(&self) -> Self {
+        static ANY: LazyLock<Map<String, Value>> =
+            LazyLock::new(|| Map::from_iter([("additionalProperties".to_owned(), true.into())]));
+        Self { parameters: if self.strict { self.parameters } else { Some(&ANY) }, ..*self }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,6 +55,23 @@ pub(super) fn tools(job: &Job) -> Result<Vec<Tool<'_>>, JobError> {
         tools.push(tool);
     }
     Ok(tools)
+}
+
+/// The schemas of the `strict` tools. `compiles_all` says that the engine gets the others' too.
+pub(super) fn strict(tools: &[Tool], compiles_all: bool) -> Result<StrictTools, JobError> {
+    let mut found = StrictTools::new();
+    for tool in tools.iter().filter(|tool| tool.strict || compiles_all) {
+        let schema = Value::Object(schema_of(tool));
+        let refuse = |problem| invalid("tools", format!("{:?}: {problem}", tool.name));
+        schema::check_size(&schema).map_err(refuse)?;
+        if tool.strict && schema::objects(&schema) > MAX_STRICT_OBJECTS {
+            return Err(refuse(format!(
+                "a strict schema may have {MAX_STRICT_OBJECTS} objects at most"
+            )));
+        }
+        found.extend(tool.strict.then(|| (tool.name.to_owned(), schema.into())));
+    }
+    Ok(found)
 }
 
 /// An error starts with the path to the fault.

@@ -4,6 +4,7 @@ mod answers;
 mod calls;
 mod families;
 mod forcing;
+mod guides;
 mod harmony;
 mod loading;
 mod oracles;

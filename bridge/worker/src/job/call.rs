@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use futures_util::stream::{AbortRegistration, Abortable};
 use futures_util::{Stream, StreamExt};
-use inferry_engine::{EngineError, Steps};
+use inferry_engine::{Engine, EngineError, Steps};
 use inferry_generation::{Generation, Step};
 use inferry_schemas::{ErrorKind, JobError, Usage};
 use inferry_text::{Choice, Plan};
 
+use super::guided;
+use crate::lanes::Aside;
 use crate::reply::{Reply, overloaded};
 
 /// How long a call may take to close by itself once its choice has its last token. Its closing
@@ -22,10 +24,20 @@ const MAX_FRAME_BYTES: usize = 1 << 20;
 pub(crate) struct Call {
     pub plan: Arc<Plan>,
     pub reply: Arc<Reply>,
+    pub aside: Aside,
     pub index: usize,
 }
 
 impl Call {
+    pub async fn run_on(
+        self,
+        engine: Arc<dyn Engine>,
+        cancel: AbortRegistration,
+    ) -> Result<Usage, JobError> {
+        let (plan, aside, index) = (Arc::clone(&self.plan), self.aside.clone(), self.index);
+        self.run(move |it| guided::generate(engine, it, plan.guide(index), &aside), cancel).await
+    }
+
     /// Runs the choice to its end, or until `cancel` fires. Dropping the future aborts the call.
     pub async fn run(
         self,
@@ -99,6 +111,9 @@ impl Call {
                 false => None,
             };
             let Some(event) = choice.next_event()? else { return Ok(()) };
+            if let Some(calls) = choice.take_strict_calls() {
+                Box::pin(self.aside.run(move || calls.check())).await?;
+            }
             self.reply.send(event).await?;
             if turn.is_some() {
                 tokio::task::yield_now().await;

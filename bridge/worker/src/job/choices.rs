@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 
 use super::call::Call;
 use super::{Runner, spare};
+use crate::lanes::Aside;
 use crate::placement::Place;
 use crate::reply::Watch;
 
@@ -27,6 +28,7 @@ enum Change {
 pub(super) struct Choices<'a> {
     runner: &'a Runner,
     plan: Arc<Plan>,
+    aside: Aside,
     /// For a further slot.
     ticket: Ticket,
     /// `None` for a live job.
@@ -42,12 +44,13 @@ impl<'a> Choices<'a> {
     pub fn new(
         runner: &'a Runner,
         plan: Arc<Plan>,
+        aside: Aside,
         ticket: Ticket,
         gives_way: Option<GivesWay>,
         watch: &'a mut Watch,
     ) -> Self {
         let (running, cancels, usage) = Default::default();
-        Self { runner, plan, ticket, gives_way, watch, running, cancels, usage }
+        Self { runner, plan, aside, ticket, gives_way, watch, running, cancels, usage }
     }
 
     /// Runs every choice to its end. With no `slot`, the job was cancelled in the queue.
@@ -130,7 +133,7 @@ impl<'a> Choices<'a> {
         match self.gives_way {
             None => self.running.spawn(async move {
                 let _open = Arc::clone(&call.reply.calls);
-                (call.run(|it| engine.generate(it), registration).await, Some(slot))
+                (call.run_on(engine, registration).await, Some(slot))
             }),
             Some(gives_way) => {
                 let (placement, ticket) = (self.runner.placement.clone(), self.ticket.clone());
@@ -141,7 +144,12 @@ impl<'a> Choices<'a> {
     }
 
     fn call(&self, index: usize) -> Call {
-        Call { plan: Arc::clone(&self.plan), reply: Arc::clone(self.watch.reply()), index }
+        Call {
+            plan: Arc::clone(&self.plan),
+            reply: Arc::clone(self.watch.reply()),
+            aside: self.aside.clone(),
+            index,
+        }
     }
 }
 

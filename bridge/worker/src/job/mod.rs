@@ -2,6 +2,7 @@
 
 mod call;
 mod choices;
+mod guided;
 mod spare;
 mod turn;
 
@@ -71,6 +72,7 @@ impl Runner {
         }
         let (reply, id) = (Arc::clone(watch.reply()), request.id.clone());
         let (class, may_restart) = (request.class, request.may_restart);
+        let aside = self.lanes.aside(&request.owner.tenant);
         // From here on the job is bound to this worker.
         let ticket = request.bound_ticket(watch.arrived());
         let mut slot = (turn == Turn::Here).then_some(place);
@@ -85,7 +87,7 @@ impl Runner {
             false => GivesWay::Never,
         });
         let (began, choices) = (Instant::now(), plan.choice_count().max(1) as u64);
-        let outcome = Choices::new(self, plan, ticket, gives_way, watch).run(slot).await;
+        let outcome = Choices::new(self, plan, aside, ticket, gives_way, watch).run(slot).await;
 
         if class.is_fresh && !class.is_spare && !reply.presence.is_cancelled() {
             let tokens = outcome.as_ref().map(|usage| usage.completion_tokens / choices);

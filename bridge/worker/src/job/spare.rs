@@ -68,7 +68,7 @@ impl Slot {
                 error.kind = GAVE_WAY.to_owned();
                 Err(error)
             }
-            outcome = call.run(|generation| engine.generate(generation), cancel) => outcome,
+            outcome = call.run_on(engine, cancel) => outcome,
         }
     }
 }
