@@ -102,7 +102,7 @@ async fn a_client_that_stops_reading_is_dropped_while_others_are_served() {
 }
 
 #[tokio::test]
-async fn a_whole_answer_under_a_constraint_starts_again_on_another_worker() {
+async fn a_whole_answer_under_a_constraint_goes_on_at_another_worker() {
     let mut fleet = Fleet::start(&[]).await;
     let mut frames = tap(&fleet, "_INBOX.>").await;
     let response = fleet.gateway.post(COMPLETIONS, json!({"regex": "[a-z]+"}));
@@ -112,7 +112,7 @@ async fn a_whole_answer_under_a_constraint_starts_again_on_another_worker() {
     drop(frames);
     fleet.replace_worker().await;
     say(fleet.engine.next_call().await, "found");
-    assert_eq!(whole(response.await).await.1["choices"][0]["text"], "found");
+    assert_eq!(whole(response.await).await.1["choices"][0]["text"], "lostfound");
 }
 
 #[tokio::test]

@@ -54,7 +54,7 @@ pub(crate) fn generate(
     for count in 1..=max_tokens {
         if let Some(guide) = &mut guide {
             let mut masked = vec![f32::NEG_INFINITY; logits.len()];
-            let allowed = guide.allowed().into_iter().map(|id| id as usize);
+            let allowed = guide.onward().into_iter().map(|id| id as usize);
             allowed.filter(|&id| id < logits.len()).for_each(|id| masked[id] = logits[id]);
             logits = masked;
         }

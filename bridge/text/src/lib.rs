@@ -4,6 +4,7 @@
 //! [`Generation`](inferry_generation::Generation) for the engine, and a [`Choice`] that turns the
 //! engine's steps into events.
 
+mod deep;
 mod first_bytes;
 mod format;
 mod guide;

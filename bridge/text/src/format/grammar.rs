@@ -77,14 +77,21 @@ impl Grammar<'_> {
         }
         let call = sequence([text(format.call[0]), after_opener(format, tools)?]);
         // Without the padding, a newline after the last call would force one more.
-        let section = section(format, call, parallel);
-        Ok(sequence([padding(), marker(format.section[0]), section, padding()]))
+        let calls = series(format, call, parallel);
+        Ok(sequence([
+            padding(),
+            marker(format.section[0]),
+            calls,
+            marker(format.section[1]),
+            padding(),
+        ]))
     }
 
     /// Any text, in which a call that opens must be to one of `tools`. `None` if no marker opens one.
     pub fn free_calls(format: &ToolFormat, tools: &[&Tool]) -> Result<Option<Constraint>, String> {
-        let first_word = |marker: &'static str| {
-            let word = marker.split_whitespace().next().filter(|it| it.len() > 1)?;
+        let first_line = |marker: &'static str| {
+            let word =
+                marker.split(['\n', '\t']).next().map(str::trim).filter(|it| it.len() > 1)?;
             Some((word, marker.split_once(word)?.1))
         };
         let shape = if format.name == harmony::NAME {
@@ -97,12 +104,19 @@ impl Grammar<'_> {
                     json_value(&schema_of(tool)),
                 ])
             };
-            triggered(&format!(" to={}", Ids::NAMESPACE), any_of(tools.iter().map(message)))
-        } else if let Some((trigger, rest)) = first_word(format.call[0]) {
-            triggered(trigger, sequence([text(rest), after_opener(format, tools)?]))
-        } else if let Some((trigger, rest)) = first_word(format.section[0]) {
+            triggered(&format!(" to={}", Ids::NAMESPACE), any_of(tools.iter().map(message)), "")
+        } else if let Some((trigger, rest)) = first_line(format.call[0]) {
+            triggered(trigger, sequence([text(rest), after_opener(format, tools)?]), "")
+        } else if let Some((trigger, rest)) = first_line(format.section[0]) {
             let call = sequence([text(format.call[0]), after_opener(format, tools)?]);
-            triggered(trigger, sequence([marker(rest), section(format, call, true)]))
+            // XGrammar wants the end of a part that repeats named apart.
+            let (close, end) =
+                format.section[1].split_at(format.section[1].rfind('\t').map_or(0, |at| at + 1));
+            triggered(
+                trigger,
+                sequence([marker(rest), series(format, call, true), marker(close)]),
+                end,
+            )
         } else {
             return Ok(None);
         };
@@ -153,12 +167,11 @@ fn after_opener(format: &ToolFormat, tools: &[&Tool]) -> Result<Shape, String> {
     Ok(sequence([any_of(bodies?), close]))
 }
 
-/// A section's calls, and its end.
-fn section(format: &ToolFormat, call: Shape, parallel: bool) -> Shape {
+fn series(format: &ToolFormat, call: Shape, parallel: bool) -> Shape {
     let separator =
         if format.separator.trim().is_empty() { padding() } else { text(format.separator) };
     let more = parallel.then(|| repeated(sequence([separator, call.clone()])));
-    sequence([call].into_iter().chain(more).chain([marker(format.section[1])]))
+    sequence([call].into_iter().chain(more))
 }
 
 pub(crate) fn schema_of(tool: &Tool) -> Map<String, Value> {

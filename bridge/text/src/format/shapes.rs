@@ -59,10 +59,10 @@ pub(super) fn tags(schema: &impl Serialize, style: &str) -> Shape {
     Shape(format!(r#"{{"type":"json_schema","json_schema":{schema},"style":{style}}}"#))
 }
 
-/// Free text, in which each `trigger` must be followed by `content`.
-pub(super) fn triggered(trigger: &str, content: Shape) -> Shape {
-    let trigger = to_json(&trigger);
-    let tag = format!(r#"{{"type":"tag","begin":{trigger},"content":{},"end":""}}"#, content.0);
+/// Free text, in which each `trigger` must be followed by `content` and `end`.
+pub(super) fn triggered(trigger: &str, content: Shape, end: &str) -> Shape {
+    let (trigger, end) = (to_json(&trigger), to_json(&end));
+    let tag = format!(r#"{{"type":"tag","begin":{trigger},"content":{},"end":{end}}}"#, content.0);
     Shape(format!(r#"{{"type":"triggered_tags","triggers":[{trigger}],"tags":[{tag}]}}"#))
 }
 

@@ -11,6 +11,8 @@ use crate::split::Types;
 
 const ANYTHING: &str = "(?s:.*)";
 const SPACES: &str = r"/[ \t\n]/*";
+/// With more around it, the scanner would take `null` for a string.
+const MARGIN: &str = r"/[ \t\n]/{0,3}";
 /// Through `$ref` and `anyOf`, for one argument's forms.
 const MAX_FORMS: usize = 256;
 /// Each argument between tags repeats the definitions that it may refer to.
@@ -76,7 +78,8 @@ impl Rules {
                 let (tag, trigger) = (&shape["tags"][0], shape["triggers"][0].as_str());
                 let free = self.without(trigger.into_iter());
                 let opened = self.then(&free, trigger.unwrap_or_default());
-                format!("({opened} {})* {free}", self.shape(&tag["content"])?)
+                let end = characters(tag["end"].as_str().unwrap_or_default());
+                format!("({opened} {} {end})* {free}", self.shape(&tag["content"])?)
             }
             other => return Err(format!("a {other} in a structural tag")),
         };
@@ -160,7 +163,7 @@ impl Rules {
             schema.extend(definitions.map(|(key, value)| (key.clone(), value.clone())));
             let value = self.add("rule", &json_value(schema.into()));
             forms.push(format!(
-                "{} {SPACES} {value} {SPACES} {}",
+                "{} {MARGIN} {value} {MARGIN} {}",
                 opening(json_open),
                 characters(close)
             ));

@@ -12,6 +12,10 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::json;
 
 use crate::Model;
+use crate::deep::with_stack;
+
+/// llguidance recurses through references, with no bound of its own.
+const MAX_OBJECTS: usize = 10_000;
 
 /// A model's vocabulary, as grammars read it. It is built for the first guide.
 pub(crate) type Grammars = std::sync::OnceLock<Result<ParserFactory, String>>;
@@ -23,11 +27,19 @@ pub struct Guide {
     model: Arc<Model>,
     /// The special tokens that the constraint spells out. No other is text.
     markers: Arc<[u32]>,
+    last: Option<u32>,
 }
 
 impl Model {
     /// Compiling takes milliseconds, and for the first time a pass over the vocabulary.
     pub fn guide(self: &Arc<Self>, constraint: &Constraint) -> Result<Guide, String> {
+        if let Constraint::JsonSchema(text)
+        | Constraint::Grammar(text)
+        | Constraint::StructuralTag(text) = constraint
+            && text.matches('{').count() > MAX_OBJECTS
+        {
+            return Err(format!("it has over {MAX_OBJECTS} objects"));
+        }
         let (grammar, spelled) = match constraint {
             Constraint::JsonSchema(schema) => {
                 let schema = serde_json::from_str(schema).map_err(|it| it.to_string())?;
@@ -42,14 +54,14 @@ impl Model {
             Constraint::StructuralTag(tag) => (TopLevelGrammar::from_lark(lark::tag(tag)?), &**tag),
         };
         let factory = self.grammars.get_or_init(|| self.factory()).as_ref()?;
-        let matcher = Matcher::new(factory.create_parser(grammar));
+        let matcher = with_stack(|| Ok(Matcher::new(factory.create_parser(grammar))))?;
         if let Some(error) = matcher.get_error() {
             return Err(error.lines().next().unwrap_or_default().to_owned());
         }
         let is_spelled = |bytes| str::from_utf8(bytes).is_ok_and(|it| spelled.contains(it));
         let specials = self.vocabulary.pieces().filter(|(_, piece)| piece.special);
         let markers = specials.filter(|(_, it)| is_spelled(&it.bytes)).map(|(id, _)| id).collect();
-        Ok(Guide { matcher, model: Arc::clone(self), markers })
+        Ok(Guide { matcher, model: Arc::clone(self), markers, last: None })
     }
 
     /// As in XGrammar, a marker's token is its spelling. The grammar's own end is an id past all others.
@@ -71,12 +83,25 @@ impl Model {
 impl Guide {
     /// Takes the token if it may come next.
     pub fn accept(&mut self, id: u32) -> bool {
-        match self.ends_answer(id) {
+        let fits = match self.ends_answer(id) {
             true => self.is_complete(),
             false => {
                 self.is_text(id) && self.matcher.try_consume_tokens(&[id]).is_ok_and(|it| it == 1)
             }
+        };
+        self.last = if fits { Some(id) } else { self.last };
+        fits
+    }
+
+    /// [`Self::allowed`], less more whitespace. A model that is kept from its own way pads for ever.
+    pub fn onward(&mut self) -> Vec<u32> {
+        let mut ids = self.allowed();
+        let is_space =
+            |id: u32| self.text(id).is_some_and(|it| !it.is_empty() && it.trim_ascii().is_empty());
+        if self.last.is_some_and(is_space) && !ids.iter().copied().all(is_space) {
+            ids.retain(|&id| !is_space(id));
         }
+        ids
     }
 
     /// All that may come next, in order. None may once the grammar has run out of its budget.

@@ -8,7 +8,6 @@ use serde_json::Value;
 
 /// The validator recurses for each level of the arguments, through each object of the schema.
 const MAX_ARGUMENTS_DEPTH: usize = 32;
-const STACK_BYTES: usize = 256 << 20;
 
 /// By name.
 pub(crate) type StrictTools = BTreeMap<String, Arc<Value>>;
@@ -50,9 +49,7 @@ impl StrictCalls {
                     .map_err(|problem| format!("the call to {name:?} {problem}"))
             })
         };
-        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(check_all);
-        let outcome = thread.ok().and_then(|thread| thread.join().ok());
-        outcome.unwrap_or_else(|| Err("the calls can't be checked".into())).map_err(|problem| {
+        crate::deep::with_stack(check_all).map_err(|problem| {
             let message = format!("{problem}, and its tool is `strict`");
             JobError::new(ErrorKind::EngineFailed, message).caused_by("tools")
         })

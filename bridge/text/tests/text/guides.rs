@@ -1,6 +1,5 @@
 //! Constraints that the worker follows itself, and `strict` calls.
 
-use inferry_generation::Constraint;
 use inferry_schemas::FinishReason;
 use inferry_testkit::Toy;
 use inferry_text::Guide;
@@ -28,8 +27,8 @@ pub fn strict_chat(fields: &Value) -> Value {
 }
 
 pub fn valid_call(name: &str) -> String {
-    let arguments = json!({"path": "é <b>", "mode": "r/w", "qty": 12, "tags": ["b"]});
-    written(name, &strict_chat(&json!({})), &[("cat", arguments)])
+    let arguments = json!({"path": "é <b>", "mode": "r/w", "qty": 12});
+    written(name, &strict_chat(&json!({})), &[("cat", arguments)]).replace('\'', "\"")
 }
 
 fn resumed(model: &Arc<Model>, job: &Value, ids: &[u32]) -> Result<Plan, JobError> {
@@ -64,7 +63,7 @@ fn checked(model: &Arc<Model>, job: &Value, ids: &[u32]) -> Result<Choice, JobEr
 #[test]
 fn an_answer_that_is_cut_at_any_token_ends_as_its_constraint_says() {
     let schema = json!({"type": "object", "required": ["a", "b"], "additionalProperties": false,
-        "properties": {"a": {"type": "string", "pattern": "^[é-ü]+$"}, "b": {"type": "array", "items": {"type": "number"}}}});
+        "properties": {"a": {"type": "string", "pattern": "^[é-ü]+$"}, "b": {"type": "array", "items": {"type": "number", "minimum": -9, "maximum": 9}}}});
     let is_json = |schema: Value| {
         move |text: &str| jsonschema::is_valid(&schema, &serde_json::from_str(text).unwrap())
     };
@@ -72,7 +71,7 @@ fn an_answer_that_is_cut_at_any_token_ends_as_its_constraint_says() {
     let cases: [(Value, &str, Check); 4] = [
         (
             json!({"json_schema": schema}),
-            "{\n \"a\": \"éü\",\"b\" : [1.5e3, -2]}",
+            "{\n \"a\": \"éü\",\"b\" : [1.5, -2]}",
             Box::new(is_json(schema)),
         ),
         (
@@ -121,15 +120,15 @@ fn a_forced_call_of_any_family_that_is_cut_at_any_token_ends_valid() {
             let said =
                 String::from_utf8_lossy(&Vec::from_iter(whole[..cut].iter().map(|&it| it as u8)))
                     .into_owned();
-            assert!(guide.accept(whole[cut - 1]), "{name}: {said}");
+            assert!(guide.accept(whole[cut - 1]), "{name}: {said:?}");
             // Free text would take this model for ever to close.
             if cut >= lead.len() && (cut > 12 || name.starts_with("llama")) {
                 let all = [&whole[..cut], &babble(guide.clone(), &mut random)].concat();
                 let text = String::from_utf8_lossy(&Vec::from_iter(all.iter().map(|&it| it as u8)))
                     .into_owned();
-                let choice =
-                    checked(&model, &job, &all).unwrap_or_else(|it| panic!("{name}: {it}: {text}"));
-                assert_eq!(choice.finish_reason, Some(FinishReason::ToolCalls), "{name}: {text}");
+                let choice = checked(&model, &job, &all)
+                    .unwrap_or_else(|it| panic!("{name}: {it}: {text:?}"));
+                assert_eq!(choice.finish_reason, Some(FinishReason::ToolCalls), "{name}: {text:?}");
             }
         }
         assert!(guide.is_complete(), "{name}");
@@ -184,7 +183,7 @@ fn under_auto_a_strict_call_is_constrained_where_a_marker_opens_it_and_is_always
             assert_eq!(
                 [follows("Plain <text>."), follows(&good), follows(&bad)],
                 [true, true, false],
-                "{name}"
+                "{name}: {good:?}"
             );
         }
     }
@@ -205,15 +204,24 @@ fn a_schema_that_is_too_large_or_deep_is_a_400_and_none_that_fits_ends_the_proce
     }
     assert!(try_plan(&model, &chat(&json!({"json_schema": nested(64)}))).is_ok());
 
-    // One long chain of references, and a short one that doubles at each link.
-    for (links, ways) in [(2400, 1), (60, 2)] {
+    // Long chains of references, flat or nested, and a short one that doubles at each link.
+    for (links, ways, depth) in [
+        (2400, 1, 1),
+        (4990, 1, 0),
+        (9990, 1, 0),
+        (22_000, 1, 1),
+        (160, 1, 30),
+        (2500, 1, 30),
+        (60, 2, 1),
+    ] {
         let link = |at: usize| json!({"$ref": format!("#/$defs/{at}")});
         let mut schema = json!({"properties": {"a": link(0)}});
-        (0..links).for_each(|at| {
-            schema["$defs"][at.to_string()] = json!({"allOf": vec![link(at + 1); ways]})
-        });
+        for at in 0..links {
+            let wrap = |inner, _| json!({"allOf": vec![inner; ways]});
+            schema["$defs"][at.to_string()] = (0..depth).fold(link(at + 1), wrap);
+        }
         schema["$defs"][links.to_string()] = json!({"type": "integer"});
-        let _ = model.guide(&Constraint::JsonSchema(schema.to_string()));
+        let _ = resumed(&model, &chat(&json!({"json_schema": schema})), &ids("{"));
         let call = ids("<tool_call>{\"name\": \"f\", \"arguments\": {\"a\": 1}}</tool_call>");
         match try_plan(&model, &with_tool(&schema)) {
             Ok(_) => drop(

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 
 use crate::families::*;
-use crate::forcing::tag;
+use crate::forcing::{constraint, tag};
+use crate::guides::{strict_chat, valid_call};
 use crate::wheel::TEMPLATES;
 use crate::*;
 
@@ -133,6 +134,12 @@ fn xgrammar_takes_each_familys_own_calls_and_nothing_else() {
         add(&named, calls(std::slice::from_ref(&pwd)), true);
         add(&json_or_call, one, true);
         add(&json_or_call, format!("{thought}{header}{{\"ok\": 1}}"), true);
+        let (auto, good) = (strict_chat(&json!({})), valid_call(name));
+        if constraint(name, &auto).is_some() {
+            add(&tag(name, &auto), format!("{thought}Plain <text>."), true);
+            add(&tag(name, &auto), format!("{thought}{good}"), true);
+            add(&tag(name, &auto), good.replace("r/w", "w"), false);
+        }
         if name == "gptoss" {
             let usual =
                 "<|channel|>commentary to=functions.pwd <|constrain|>json<|message|>{}<|call|>";

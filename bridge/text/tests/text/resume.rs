@@ -113,7 +113,7 @@ fn a_resume_that_no_attempt_could_have_made_is_a_400() {
         (with(&[97; 4]), json!({}), "allows 3 tokens, not 4"),
         (with(&[Toy::EOS, 97]), json!({}), "ends at token 1"),
         (with(&[97, 98]), json!({"stop": "a"}), "ends at token 1"),
-        (with(&[97]), json!({"regex": "a+"}), "regex"),
+        (with(&[98]), json!({"regex": "a+"}), "regex"),
         (with(&[97]), json!({"return_hidden_states": true}), "hidden states"),
         (json!([{"index": 1}]), json!({}), "from 0 to 0, not 1"),
         (json!([{"index": -1}]), json!({}), "not -1"),

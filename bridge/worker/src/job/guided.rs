@@ -153,7 +153,7 @@ impl Guided {
 
 /// How to get a token that is allowed. `own` is the job's bias.
 fn lead(guide: &mut Guide, refused: &[u32], own: &[(u32, f32)]) -> Option<Next> {
-    let allowed = guide.allowed();
+    let allowed = guide.onward();
     let first = *allowed.first().filter(|_| refused.len() < MAX_TRIES)?;
     let is_allowed = |id: &u32| allowed.binary_search(id).is_ok();
     let is_wide = allowed.len() > MAX_BIASED;
