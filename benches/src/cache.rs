@@ -4,6 +4,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use inferry_proto::smg::kv_event::Data;
+use inferry_proto::smg::{KvBlock, KvEvent, KvRemoved, KvStored};
+
 const BLOCK_TOKENS: usize = 16;
 
 #[derive(Default)]
@@ -12,6 +15,8 @@ pub struct PrefixCache {
     clock: u64,
     last_use: HashMap<u64, u64>,
     by_last_use: BTreeMap<u64, u64>,
+    /// What the last prompt has changed, if anyone wants to know.
+    pub events: Option<Vec<KvEvent>>,
 }
 
 impl PrefixCache {
@@ -37,10 +42,29 @@ impl PrefixCache {
             }
             self.by_last_use.insert(self.clock, block);
         }
+        let mut block_hashes = Vec::new();
         while self.last_use.len() > self.capacity
             && let Some((_, oldest)) = self.by_last_use.pop_first()
         {
             self.last_use.remove(&oldest);
+            block_hashes.push(oldest.cast_signed());
+        }
+        if let Some(events) = &mut self.events {
+            let block = |(hash, ids): (&u64, &[u32])| KvBlock {
+                block_hash: hash.cast_signed(),
+                token_ids: ids.to_vec(),
+            };
+            let stored = KvStored {
+                blocks: blocks
+                    .iter()
+                    .zip(prompt.chunks(BLOCK_TOKENS))
+                    .skip(cached)
+                    .map(block)
+                    .collect(),
+                parent_block_hash: blocks[..cached].last().map(|hash| hash.cast_signed()),
+            };
+            let changes = [Data::Stored(stored), Data::Removed(KvRemoved { block_hashes })];
+            *events = changes.map(|data| KvEvent { data: Some(data) }).into();
         }
         cached * BLOCK_TOKENS
     }

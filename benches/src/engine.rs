@@ -12,7 +12,7 @@ use inferry_proto::smg::*;
 use inferry_proto::vllm_smg::generate_response::Response as Message;
 use inferry_proto::vllm_smg::vllm_engine_server::{VllmEngine, VllmEngineServer};
 use inferry_proto::vllm_smg::*;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tonic::codegen::BoxStream;
 use tonic::transport::server::TcpIncoming;
@@ -31,6 +31,7 @@ pub struct Behaviour {
     /// For each prompt token that is not cached.
     pub prefill: Duration,
     pub context_length: u32,
+    pub has_events: bool,
 }
 
 impl Behaviour {
@@ -38,7 +39,14 @@ impl Behaviour {
         // SmolLM2's common words and word pieces.
         let answer = (0..4000).map(|position| 1000 + position * 37 % 4000).collect();
         let interval = Duration::from_millis(interval_ms);
-        Self { interval, answer, cache_tokens: 0, prefill: Duration::ZERO, context_length: 1 << 20 }
+        Self {
+            interval,
+            answer,
+            cache_tokens: 0,
+            prefill: Duration::ZERO,
+            context_length: 1 << 20,
+            has_events: false,
+        }
     }
 }
 
@@ -70,6 +78,7 @@ struct State {
     epoch: Instant,
     notes: Mutex<Notes>,
     cache: Mutex<PrefixCache>,
+    listener: Mutex<Option<mpsc::UnboundedSender<Vec<KvEvent>>>>,
     /// Each open call holds a clone.
     running: Arc<()>,
 }
@@ -85,6 +94,7 @@ impl Engine {
             epoch: Instant::now(),
             notes: Mutex::default(),
             cache: Mutex::new(PrefixCache::new(behaviour.cache_tokens)),
+            listener: Mutex::default(),
             running: Arc::default(),
         });
         let (address, (alive, dropped)) = (listener.local_addr()?, oneshot::channel());
@@ -127,6 +137,11 @@ impl VllmEngine for Service {
         let answer = answer.iter().cycle().take(params.max_tokens.unwrap_or(16) as usize);
         let answer = Vec::from_iter(answer.copied());
         let (running, cached) = (Arc::clone(&state.running), lock(&state.cache).read(&prompt));
+        if let Some((listener, events)) =
+            lock(&state.listener).as_ref().zip(lock(&state.cache).events.clone())
+        {
+            let _ = listener.send(events);
+        }
         let mut notes = lock(&state.notes);
         notes.calls += 1;
         notes.most_at_once = notes.most_at_once.max(Arc::strong_count(&running) - 1);
@@ -156,6 +171,23 @@ impl VllmEngine for Service {
         let messages = chunks.chain(stream::iter([inferry_testkit::complete("length")]));
         let responses = messages.map(|message| Ok(GenerateResponse { response: Some(message) }));
         Ok(Response::new(responses.boxed()))
+    }
+
+    async fn subscribe_kv_events(
+        &self,
+        _: Request<Empty>,
+    ) -> Result<Response<BoxStream<KvEventBatch>>, Status> {
+        if !self.0.behaviour.has_events {
+            return Err(Status::unimplemented("events are off"));
+        }
+        let (listener, mut changes) = mpsc::unbounded_channel();
+        *lock(&self.0.listener) = Some(listener);
+        lock(&self.0.cache).events = Some(Vec::new());
+        let batch = |(events, sequence_number)| {
+            Ok(KvEventBatch { sequence_number, events, ..KvEventBatch::default() })
+        };
+        let changes = stream::poll_fn(move |context| changes.poll_recv(context));
+        Ok(Response::new(changes.zip(stream::iter(0..)).map(batch).boxed()))
     }
 
     async fn get_model_info(&self, _: Request<Empty>) -> Result<Response<ModelInfo>, Status> {

@@ -6,6 +6,7 @@ mod cache;
 mod caller;
 mod costs;
 mod engine;
+mod events;
 mod latency;
 mod prose;
 mod report;
@@ -70,7 +71,9 @@ enum Part {
     Open,
     /// Cached tokens and balance on four engines
     Affinity,
-    /// The same on eight engines, for the traffic of --trace. One round
+    /// Cached tokens with and without the engines' cache events
+    Events,
+    /// Cached tokens on eight engines, for the traffic of --trace. One round
     Trace,
     /// Batches of 100,000 and 1,000,000 rows, and live jobs beside a batch. One round
     Batch,
@@ -123,6 +126,7 @@ async fn run(bench: &Bench, part: Part) -> anyhow::Result<Vec<Comparison>> {
         Part::Tenfold => scale::tenfold(bench).await?,
         Part::Open => scale::open_streams(bench).await?,
         Part::Affinity => affinity::run(bench).await?,
+        Part::Events => events::run(bench).await?,
         Part::Trace => match &bench.args.trace {
             Some(path) => trace::run(bench, path).await?,
             None => eprintln!("The part `trace` needs --trace FILE, and is left out."),

@@ -1,5 +1,7 @@
 //! Engines that say what they hold, and how busy they are.
 
+use futures_util::StreamExt;
+use futures_util::future::select_all;
 use inferry_proto::smg::kv_event::Data;
 use inferry_proto::smg::{EngineLoad, KvBlock, KvEvent, KvEventBatch, KvRemoved, KvStored};
 use inferry_testkit::patiently;
@@ -117,4 +119,35 @@ async fn bad_events_fail_no_job_and_the_worker_subscribes_again() {
     ranks.events = ranks.engine.scripted.next_call().await;
     ranks.rank_of(&[1; 100]).await;
     assert!(!ranks.worker.process.stderr().contains("out of service"));
+}
+
+#[tokio::test]
+async fn a_worker_whose_engine_has_dropped_a_prompt_tells_its_peers() {
+    let server = Server { passes_events: true, ..Server::new(Protocol::VllmSmg) };
+    let engines = [server.clone(), server].map(Engine::start);
+    let log = "--log=info,inferry_worker=debug";
+    let mut worker = Worker::start(&["--engine", &engines[0].url(), log]).await;
+    let (tokenizer, events) = (tokenizer(), engines[0].scripted.next_call().await);
+    let flags = ["--engine", &engines[1].url(), "--tokenizer", tokenizer.path().to_str().unwrap()];
+    let _peer = worker.bus.worker(INFERRY, &flags).await;
+    worker.process.logged("met a worker").await;
+    let events = [events, engines[1].scripted.next_call().await];
+    let mut heard = worker.bus.nats.subscribe("llm.peer.v1.to.>").await.unwrap();
+
+    let prompt = Vec::from_iter((0..160).map(|id| id % 150));
+    let inbox = worker.stream(&json!({"prompt": prompt})).await;
+    let (open, at, _) = select_all(engines.iter().map(|it| Box::pin(it.next_call()))).await;
+    open.answer(&[97], "stop", 0);
+    let removed = Some(Data::Removed(KvRemoved { block_hashes: (4..10).collect() }));
+    let changes = [stored(&prompt, 0), removed].map(|data| KvEvent { data }).into();
+    events[at]
+        .send_bytes(KvEventBatch { events: changes, ..KvEventBatch::default() }.encode_to_vec());
+    last_frame(inbox).await;
+    let mut dropped = Value::Null;
+    while dropped.is_null() {
+        let message = patiently("the word", heard.next()).await.unwrap();
+        dropped =
+            serde_json::from_slice::<Value>(&message.payload).unwrap()["body"]["dropped"].clone();
+    }
+    assert_eq!(dropped["marks"].as_array().unwrap().len(), 6);
 }

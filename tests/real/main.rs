@@ -242,3 +242,23 @@ async fn a_greedy_answer_survives_the_killing_of_its_workers() {
     // The third worker ended it, so both kills came in the middle.
     fleet.worker.logged(&answer.id).await;
 }
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn a_worker_learns_from_the_engines_events_what_another_has_cached() {
+    let other = Fleet::start().await;
+    if !other.engine.ends_with("smg") {
+        return;
+    }
+    let (bus, url) = (Bus::start().await, variable("VLLM_URL"));
+    let flags = ["--engine", &url, "--engine", &url, "--log", "info,inferry_engine=trace"];
+    let mut worker = bus.worker(env!("CARGO_BIN_EXE_inferry"), &flags).await;
+    let job = |first: u32| json!({"prompt": Vec::from_iter(first..first + 300), "max_tokens": 8});
+    // A new subscriber may miss the first events.
+    for first in [5000, 6000, 7000] {
+        other.ask(job(first)).await;
+    }
+    assert!(ask(&bus.nats, &job(7000)).await["usage"]["cached_tokens"].as_u64().unwrap() >= 256);
+    let worth: u32 = worker.logged_after("worth: ").await.trim_end_matches(',').parse().unwrap();
+    assert!(worth >= 4 * 256, "{worth}");
+}

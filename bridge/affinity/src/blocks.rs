@@ -10,10 +10,10 @@ use crate::Recent;
 
 /// Of one cache. They take about 60 MiB, and further ones are not followed.
 const MAX_BLOCKS: usize = 1 << 20;
-/// Smaller blocks are looked up only this many tokens apart.
-const MIN_STRIDE: usize = 16;
+/// Blocks are looked up only where they end at a multiple of this many tokens.
+const STEP: usize = 16;
 
-/// A hash for each position of a prompt.
+/// A hash for each `STEP` of a prompt.
 #[derive(Default)]
 pub struct Trail(Vec<u64>);
 
@@ -35,7 +35,11 @@ impl Trail {
             *hash = roll(*hash, id);
             Some(*hash)
         };
-        Self(ids.iter().scan(0, step).collect())
+        Self(ids.iter().scan(0, step).skip(STEP - 1).step_by(STEP).collect())
+    }
+
+    pub fn hashes(&self) -> usize {
+        self.0.len()
     }
 }
 
@@ -83,14 +87,22 @@ impl Blocks {
     /// How many of the prompt's first tokens it has. `None` until it has stored a block.
     pub fn cached_tokens(&self, prompt: &Trail) -> Option<usize> {
         let has = |hash: &u64| self.held.contains_key(hash) || self.expected.get(*hash).is_some();
-        (self.size > 0).then(|| self.ends(prompt).take_while(has).count() * self.stride())
+        (self.size > 0).then(|| self.ends(prompt).take_while(has).count() * self.stride() * STEP)
+    }
+
+    /// The same, as a share of the prompt's whole blocks.
+    pub fn cached_share(&self, prompt: &Trail) -> Option<f64> {
+        let whole = prompt.0.len() / self.stride() * self.stride() * STEP;
+        self.cached_tokens(prompt).map(|tokens| (tokens + 1) as f64 / (whole + 1) as f64)
     }
 
     fn ends<'a>(&self, prompt: &'a Trail) -> impl Iterator<Item = u64> + use<'a> {
         prompt.0.iter().copied().skip(self.stride() - 1).step_by(self.stride())
     }
 
+    /// In steps.
     fn stride(&self) -> usize {
-        MIN_STRIDE.next_multiple_of(self.size.max(1))
+        let size = self.size.max(1);
+        size >> size.trailing_zeros().min(STEP.trailing_zeros())
     }
 }

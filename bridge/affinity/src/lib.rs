@@ -45,6 +45,13 @@ impl PrefixHashes {
         hasher.finish(key)
     }
 
+    /// How many of its marks lie within this share of the prompt.
+    pub fn marks_within(&self, share: f64) -> usize {
+        let bytes = share * self.worth(self.marks.len(), false) as f64;
+        let ends = std::iter::successors(Some(mark_after(0)), |&at| Some(mark_after(at)));
+        ends.take(self.marks.len()).take_while(|&end| end as f64 <= bytes).count()
+    }
+
     /// Its marks, and its key.
     pub fn all(&self) -> impl Iterator<Item = u64> {
         self.marks.iter().copied().chain(self.key)
@@ -139,6 +146,10 @@ pub struct Seen(Recent<u8>);
 impl Seen {
     pub fn add(&mut self, prefix: &PrefixHashes) {
         self.0.update(prefix.all(), |uses| *uses = uses.saturating_add(1));
+    }
+
+    pub fn forget(&mut self, marks: &[u64]) {
+        marks.iter().for_each(|&mark| self.0.forget(mark));
     }
 
     pub fn uses(&self, mark: u64) -> u8 {

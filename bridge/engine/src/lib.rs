@@ -16,6 +16,7 @@ mod router;
 mod split;
 
 use futures_util::stream::BoxStream;
+use inferry_affinity::Trail;
 use inferry_generation::{Generation, Step};
 
 pub use adapters::aborts_sent;
@@ -46,6 +47,9 @@ pub trait Engine: Send + Sync {
 
     /// How many calls busier its idlest server is than this worker's own calls show.
     fn pressure(&self) -> usize;
+
+    /// How much of a prompt the best of its servers has cached. `None` unless they all tell.
+    fn cached_share(&self, prompt: &Trail) -> Option<f64>;
 
     fn servers(&self) -> Vec<Server>;
 

@@ -48,14 +48,22 @@ pub(crate) struct Wanted {
     pub trail: Trail,
 }
 
+impl State {
+    fn sure_blocks(&self) -> Option<&Blocks> {
+        self.blocks.as_ref().filter(|_| self.last_gap.is_none_or(|at| at.elapsed() > GUESS_TIME))
+    }
+}
+
 impl Rank {
     pub fn offer(&self, prompt: &Wanted) -> Offer {
         let (load, state) =
             (self.calls.load(Relaxed).saturating_add(self.pressure()), self.state());
-        let is_sure = state.last_gap.is_none_or(|at| at.elapsed() > GUESS_TIME);
-        let blocks = state.blocks.as_ref().filter(|_| is_sure);
-        let known = blocks.and_then(|blocks| blocks.cached_tokens(&prompt.trail));
+        let known = state.sure_blocks().and_then(|blocks| blocks.cached_tokens(&prompt.trail));
         state.seen.offer_knowing(&prompt.prefix, load, known)
+    }
+
+    pub fn cached_share(&self, prompt: &Trail) -> Option<f64> {
+        self.state().sure_blocks()?.cached_share(prompt)
     }
 
     pub fn expect(&self, prompt: &Wanted) {

@@ -67,6 +67,13 @@ impl Engine for Router {
         services.filter_map(|it| it.ranks.iter().map(Rank::pressure).min()).min().unwrap_or(0)
     }
 
+    fn cached_share(&self, prompt: &Trail) -> Option<f64> {
+        let readers = self.pool.members.iter().filter(|member| member.role != Role::Decode);
+        let services = Vec::from_iter(readers.filter_map(|member| member.service()));
+        let mut ranks = services.iter().flat_map(|service| &service.ranks);
+        ranks.try_fold(0.0, |best: f64, rank| Some(best.max(rank.cached_share(prompt)?)))
+    }
+
     fn servers(&self) -> Vec<Server> {
         self.pool.members.iter().map(|member| member.describe()).collect()
     }
@@ -134,14 +141,14 @@ impl Pool {
         }
     }
 
-    /// Empty where there is no choice of servers to read the prompt.
+    /// With no prefix where there is no choice of servers to read the prompt.
     fn wanted(&self, Generation { prompt, sampling, .. }: &Generation) -> Wanted {
         let readers = self.members.iter().filter(|member| member.role != Role::Decode);
+        let trail = Trail::of(prompt);
         if readers.map(|it| it.service().map_or(1, |it| it.ranks.len())).sum::<usize>() <= 1 {
-            return Wanted::default();
+            return Wanted { trail, ..Wanted::default() };
         }
-        let prefix = PrefixHashes::of_ids(prompt, sampling.cache_key.as_deref());
-        Wanted { prefix, trail: Trail::of(prompt) }
+        Wanted { prefix: PrefixHashes::of_ids(prompt, sampling.cache_key.as_deref()), trail }
     }
 
     fn candidates(
@@ -181,6 +188,7 @@ impl Pool {
         let offers =
             Vec::from_iter(candidates.iter().map(|(_, it, rank)| it.ranks[*rank].offer(prompt)));
         let (at, service, rank) = candidates.swap_remove(choose(&offers)?);
+        tracing::trace!(engine = self.members[at].url, rank, ?offers, "chose an engine");
         // A decode server is handed the prompt's cache, so only its load counts.
         if role != Role::Decode {
             service.ranks[rank].expect(prompt);

@@ -37,6 +37,19 @@ impl Directory {
         });
     }
 
+    pub fn forget(&mut self, peer: PeerId, marks: &[u64]) {
+        for &mark in marks {
+            let Some(listing) = self.0.get(mark) else { continue };
+            match listing.holders.into_iter().find(|&holder| holder != peer) {
+                None => self.0.forget(mark),
+                Some(other) if listing.holders.contains(&peer) => {
+                    self.0.update([mark], |listing| listing.holders = [other; 2]);
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
     /// The workers that have most of the prompt, the best first.
     pub fn holders(&self, prefix: &PrefixHashes) -> Vec<Holder> {
         let of_key = prefix.key.and_then(|key| self.0.get(key));

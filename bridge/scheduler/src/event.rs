@@ -92,6 +92,8 @@ pub enum Event {
     EngineHealth(bool),
     /// How many calls busier the engines are than this worker's own calls show.
     EnginePressure(usize),
+    /// The engines have only so many marks left of a prompt that was started here.
+    Evicted(PrefixHashes, usize),
     /// From now on, peers get no slot.
     Drain,
     Timeout,

@@ -178,6 +178,7 @@ impl Scheduler {
             Event::Unreachable(peer) => self.on_unreachable(peer),
             Event::EngineHealth(is_healthy) => self.on_engine_health(is_healthy),
             Event::EnginePressure(calls) => self.engine_pressure = calls,
+            Event::Evicted(prefix, kept) => self.on_evicted(&prefix, kept),
             Event::Drain => self.is_draining = true,
             Event::Timeout => self.on_timeout(),
         }
@@ -272,6 +273,7 @@ impl Scheduler {
             Body::Status => self.on_status(from),
             Body::Lookup { job, prefix } => self.on_lookup(from, job, &prefix),
             Body::Holders { job, holders } => self.on_holders(from, job, &holders),
+            Body::Dropped { marks } => self.placement.directory.forget(from, &marks),
             Body::Holds { prefix } => self.placement.directory.record(from, &prefix),
             Body::Claim(claim) => self.on_claim(from, claim),
             Body::Busy { job } => self.on_busy(from, job),

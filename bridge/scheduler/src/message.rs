@@ -101,6 +101,10 @@ pub enum Body {
     Holds {
         prefix: PrefixHashes,
     },
+    /// The sender's engines no longer have these parts of a prompt.
+    Dropped {
+        marks: Vec<u64>,
+    },
     /// Asks the receiver to take one job. Answered by `Grant` or `Busy`.
     Claim(Claim),
     Busy {

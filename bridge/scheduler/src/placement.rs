@@ -120,6 +120,19 @@ impl Scheduler {
         self.placement.seen.add(&prefix);
     }
 
+    /// This worker's engines have only the first `kept` marks of a prompt left.
+    pub(crate) fn on_evicted(&mut self, prefix: &PrefixHashes, kept: usize) {
+        let marks = prefix.marks.get(kept..).unwrap_or_default();
+        // A later turn of the same conversation may have told them already.
+        if marks.iter().all(|&mark| self.placement.seen.uses(mark) == 0) {
+            return;
+        }
+        for home in self.homes(prefix) {
+            self.send(home, Body::Dropped { marks: marks.to_vec() });
+        }
+        self.placement.seen.forget(marks);
+    }
+
     pub(crate) fn on_lookup(&mut self, peer: PeerId, job: JobId, prefix: &PrefixHashes) {
         let mut holders = self.placement.directory.holders(prefix);
         // So that the asker has one more worker to compare loads with.

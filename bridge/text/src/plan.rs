@@ -79,6 +79,10 @@ impl Plan {
         self.earlier.values().map(|earlier| earlier.ids.len() as u64).sum()
     }
 
+    pub fn first_prompt(&self) -> Arc<[u32]> {
+        Arc::clone(&self.prompt(0).ids)
+    }
+
     pub fn choice_count(&self) -> usize {
         self.prompts.len() * self.seeds.len()
     }

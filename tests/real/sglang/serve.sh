@@ -8,7 +8,11 @@ PYTHONPATH=$(dirname "$0")/shim
 export PYTHONPATH
 
 case $1 in
-  smg) flags=(--smg-grpc-mode --port 51011) ;;
+  smg)
+    # Left to itself, the servicer would publish its cache events on a TCP port.
+    unset SMG_SGLANG_SERVICER_KV_EVENTS
+    flags=(--smg-grpc-mode --port 51011 --kv-events-config "{\"publisher\":\"zmq\",\"endpoint\":\"ipc://$TMPDIR/kv\"}")
+    ;;
   native)
     export SGLANG_RUST_SERVER=1
     PYTHONPATH+=:$ENGINE_DIR/newer

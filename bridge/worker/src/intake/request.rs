@@ -39,7 +39,7 @@ pub(crate) struct Request {
     job: Option<Job>,
     checked: Checked,
     movable: Option<Movable>,
-    prefix: Option<PrefixHashes>,
+    pub prefix: Option<PrefixHashes>,
 }
 
 impl Request {

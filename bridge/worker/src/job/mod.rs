@@ -73,6 +73,7 @@ impl Runner {
         let (reply, id) = (Arc::clone(watch.reply()), request.id.clone());
         let (class, may_restart) = (request.class, request.may_restart);
         let aside = self.lanes.aside(&request.owner.tenant);
+        let prefix = request.prefix.clone();
         // From here on the job is bound to this worker.
         let ticket = request.bound_ticket(watch.arrived());
         let mut slot = (turn == Turn::Here).then_some(place);
@@ -87,8 +88,10 @@ impl Runner {
             false => GivesWay::Never,
         });
         let (began, choices) = (Instant::now(), plan.choice_count().max(1) as u64);
+        let prompt = prefix.map(|prefix| Box::new((prefix, plan.first_prompt())));
         let outcome = Choices::new(self, plan, aside, ticket, gives_way, watch).run(slot).await;
 
+        prompt.into_iter().for_each(|it| self.placement.watch_cached(it.0, &it.1));
         if class.is_fresh && !class.is_spare && !reply.presence.is_cancelled() {
             let tokens = outcome.as_ref().map(|usage| usage.completion_tokens / choices);
             if tokens.err().is_none_or(|error| error.is(ErrorKind::Timeout)) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_nats::{StatusCode, Subject, SubscribeError, Subscriber};
 use futures_util::StreamExt;
+use inferry_affinity::{PrefixHashes, Trail};
 use inferry_engine::Engine;
 use inferry_scheduler::message::{Message, PeerId};
 use inferry_scheduler::{Action, Event, Flow, Holdings, JobId, Rules, Scheduler};
@@ -15,6 +16,7 @@ use inferry_text::Model;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep};
 
+use super::evictions::Evictions;
 use super::{Verdict, handover, tenant_id};
 use crate::Config;
 use crate::bus::{Bus, in_time, last_token};
@@ -26,6 +28,7 @@ pub(super) enum Command {
     /// The verdicts on this job go here.
     Open(JobId, mpsc::UnboundedSender<Verdict>),
     Tell(Box<Event>),
+    Watch(Box<(PrefixHashes, Trail)>),
 }
 
 pub(super) struct Driver {
@@ -35,6 +38,8 @@ pub(super) struct Driver {
     engine: Arc<dyn Engine>,
     has_engine: bool,
     pressure: usize,
+    evictions: Evictions,
+    next_look: Instant,
     jobs: HashMap<JobId, mpsc::UnboundedSender<Verdict>>,
     policy: CurrentPolicy,
     holdings: watch::Sender<Holdings>,
@@ -67,6 +72,8 @@ impl Driver {
             scheduler: Scheduler::new(settings, Instant::now().into_std()),
             has_engine: true,
             pressure: 0,
+            evictions: Evictions::default(),
+            next_look: Instant::now(),
             jobs: HashMap::new(),
             policy: config.policy.clone(),
             holdings: watch::Sender::default(),
@@ -99,10 +106,7 @@ impl Driver {
                 Some(message) = self.to_all.next() => self.read(&message),
                 () = &mut alarm => {
                     alarm.as_mut().reset(Instant::now() + CHECK_ENGINE_EVERY);
-                    let pressure = self.engine.pressure();
-                    if std::mem::replace(&mut self.pressure, pressure) != pressure {
-                        self.handle(Event::EnginePressure(pressure));
-                    }
+                    self.look_at_engine();
                     self.handle(Event::Timeout);
                 }
             }
@@ -111,6 +115,18 @@ impl Driver {
                 alarm.as_mut().reset(due);
             }
         }
+    }
+
+    fn look_at_engine(&mut self) {
+        if Instant::now() < self.next_look {
+            return;
+        }
+        self.next_look = Instant::now() + CHECK_ENGINE_EVERY / 2;
+        let pressure = self.engine.pressure();
+        if std::mem::replace(&mut self.pressure, pressure) != pressure {
+            self.handle(Event::EnginePressure(pressure));
+        }
+        self.evictions.look(&*self.engine).into_iter().for_each(|event| self.handle(event));
     }
 
     fn adopt(&mut self, policy: &Policy) {
@@ -130,6 +146,7 @@ impl Driver {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Open(job, verdicts) => drop(self.jobs.insert(job, verdicts)),
+            Command::Watch(prompt) => self.evictions.watch(prompt.0, prompt.1),
             Command::Tell(event) => {
                 if let Event::Ended(job) = *event {
                     self.jobs.remove(&job);

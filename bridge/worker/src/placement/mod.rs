@@ -1,6 +1,7 @@
 //! The scheduler, as a job sees it: it asks for a [`Place`], and is told what becomes of that.
 
 mod driver;
+mod evictions;
 pub mod handover;
 
 use std::collections::BTreeMap;
@@ -9,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_nats::SubscribeError;
+use inferry_affinity::{PrefixHashes, Trail};
 use inferry_engine::Engine;
 use inferry_scheduler::message::{Message, PeerId};
 use inferry_scheduler::{Event, Flow, GivesWay, Holdings, JobId, Refusal, TenantId, Ticket};
@@ -85,6 +87,11 @@ impl Placement {
         let place = self.open();
         tell(&self.commands, Event::RowWaits(place.id, tenant_id(tenant.as_str())));
         place.into_slot().await
+    }
+
+    /// An engine has read this prompt.
+    pub fn watch_cached(&self, prefix: PrefixHashes, ids: &[u32]) {
+        let _ = self.commands.send(Command::Watch(Box::new((prefix, Trail::of(ids)))));
     }
 
     pub fn spent(&self, tenant: &Tenant, tokens: u64) {

@@ -1,0 +1,63 @@
+//! Tells the scheduler which prompts the engines have dropped. They name blocks of tokens, while
+//! workers know a prompt by its text, so the two are kept side by side.
+
+use std::collections::VecDeque;
+
+use inferry_affinity::{PrefixHashes, Trail};
+use inferry_engine::Engine;
+use inferry_scheduler::Event;
+
+/// About as many prompts as the directory has, in 8 MiB. Older ones stay a guess.
+const MAX_HASHES: usize = 1 << 20;
+/// Caches drop what is oldest, so a look ends after so many prompts that are still there.
+const MAX_KEPT_IN_LOOK: usize = 8;
+const MAX_IN_LOOK: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Evictions {
+    prompts: VecDeque<(PrefixHashes, Trail)>,
+    hashes: usize,
+}
+
+impl Evictions {
+    pub fn watch(&mut self, prefix: PrefixHashes, trail: Trail) {
+        self.hashes += size(&prefix, &trail);
+        self.prompts.push_back((prefix, trail));
+        while self.hashes > MAX_HASHES {
+            self.next();
+        }
+    }
+
+    pub fn look(&mut self, engine: &dyn Engine) -> Vec<Event> {
+        let (mut dropped, mut kept) = (Vec::new(), 0);
+        for _ in 0..self.prompts.len().min(MAX_IN_LOOK) {
+            let Some((prefix, trail)) = self.prompts.front().filter(|_| kept < MAX_KEPT_IN_LOOK)
+            else {
+                break;
+            };
+            match engine.cached_share(trail) {
+                Some(1.0..) => {
+                    kept += 1;
+                    self.prompts.rotate_left(1);
+                }
+                share => {
+                    let marks = share.map(|share| prefix.marks_within(share));
+                    dropped.extend(
+                        self.next().zip(marks).map(|(prefix, marks)| Event::Evicted(prefix, marks)),
+                    );
+                }
+            }
+        }
+        dropped
+    }
+
+    fn next(&mut self) -> Option<PrefixHashes> {
+        let (prefix, trail) = self.prompts.pop_front()?;
+        self.hashes -= size(&prefix, &trail);
+        Some(prefix)
+    }
+}
+
+fn size(prefix: &PrefixHashes, trail: &Trail) -> usize {
+    16 + prefix.marks.len() + trail.hashes()
+}
