@@ -17,7 +17,7 @@ pub struct Answer {
     pub id: String,
     /// The model's name.
     pub model: String,
-    /// A hash of the tokenizer, the chat template and the revision.
+    /// A hash of the tokenizer, the chat template and the weights.
     pub fingerprint: String,
     /// What the worker did not use as it was sent.
     pub warnings: Vec<String>,

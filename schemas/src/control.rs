@@ -35,7 +35,7 @@ pub struct ServedModel {
     pub model: String,
     /// The worker's id.
     pub worker: String,
-    /// A hash of the tokenizer, the chat template and the revision.
+    /// A hash of the tokenizer, the chat template and the weights.
     pub fingerprint: String,
     /// The most tokens that a prompt and its answer may have together.
     pub context_length: u32,

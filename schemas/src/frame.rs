@@ -55,7 +55,7 @@ pub struct Start {
     pub id: String,
     /// The model's name.
     pub model: String,
-    /// A hash of the tokenizer, the chat template and the revision.
+    /// A hash of the tokenizer, the chat template and the weights.
     pub fingerprint: String,
     /// The worker's id, as in service discovery.
     pub worker: String,

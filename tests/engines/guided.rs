@@ -85,6 +85,19 @@ async fn an_engine_that_takes_no_bias_gets_a_choice_and_one_that_ignores_it_fail
 }
 
 #[tokio::test]
+async fn an_engine_that_refuses_a_bias_gets_a_choice() {
+    let engine = Engine::new(Protocol::SglangSmg);
+    let worker = Worker::start(&["--engine", &engine.url()]).await;
+    let inbox = worker.stream(&resuming(json!({"regex": "a[bc]"}), "a")).await;
+    engine.next_call().await.answer(&[Toy::EOS], "stop", 0);
+    engine.next_call().await.call.fail(tonic::Status::invalid_argument("no logit_bias"));
+    let open = engine.next_call().await;
+    assert_eq!(open.seen.0["constraint"], r#"Regex("(b|c)")"#);
+    open.answer(&[98], "length", 0);
+    assert_eq!(last_frame(inbox).await["type"], "done");
+}
+
+#[tokio::test]
 async fn a_strict_call_with_wrong_arguments_never_ends_well() {
     let parameters = json!({"properties": {"a": {"type": "integer"}}});
     let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": true}}]);
@@ -93,8 +106,13 @@ async fn a_strict_call_with_wrong_arguments_never_ends_well() {
         let engine = Engine::new(protocol);
         let worker = Worker::start(&["--engine", &engine.url(), "--tool-parser", "hermes"]).await;
         for (value, code) in [("1", Value::Null), ("true", json!(502))] {
-            let (mut inbox, open) = (worker.stream(&job).await, engine.next_call().await);
+            let (mut inbox, mut open) = (worker.stream(&job).await, engine.next_call().await);
             assert_eq!(open.seen.0["constraint"].is_null(), protocol == Protocol::VllmNative);
+            if protocol == Protocol::VllmSmg && value == "true" {
+                open.call.fail(tonic::Status::invalid_argument("no such grammar"));
+                open = engine.next_call().await;
+                assert!(open.seen.0["constraint"].is_null());
+            }
             let call =
                 format!(r#"<tool_call>{{"name": "f", "arguments": {{"a": {value}}}}}</tool_call>"#);
             open.answer(&Vec::from_iter(call.bytes().map(u32::from).chain([Toy::EOS])), "stop", 0);

@@ -76,6 +76,25 @@ async fn an_engine_whose_weights_differ_from_the_first_ones_gets_no_call() {
 }
 
 #[tokio::test]
+async fn no_revision_makes_a_base_model_pass_for_an_adapter() {
+    let servers =
+        [Some("tuned"), None].map(|lora| Server { lora, ..Server::new(Protocol::VllmNative) });
+    let engines = servers.map(Engine::start);
+    let urls = engines.each_ref().map(Engine::url).join(",");
+    let mut worker =
+        Worker::start(&["--engine", &urls, "--model", "tuned", "--revision", "1"]).await;
+    worker.process.logged("has the LoRA adapter").await;
+}
+
+#[tokio::test]
+async fn prefill_servers_may_have_the_model_at_a_path_of_their_own() {
+    let prefill = Engine::start(Server { checkpoint: "/mnt/x", ..Server::new(Protocol::VllmSmg) });
+    let decode = Engine::new(Protocol::VllmSmg);
+    let worker = Worker::start(&["--engine", &decode.url(), "--prefill", &prefill.url()]).await;
+    assert_eq!(worker.stream(&json!({})).await.frame().await["type"], "start");
+}
+
+#[tokio::test]
 async fn a_lora_adapter_answers_under_its_name_or_the_log_says_that_the_base_model_does() {
     let mut fingerprints = Vec::new();
     for (protocol, lora, selected) in [

@@ -135,6 +135,7 @@ async fn fifty_constrained_answers_that_lose_their_worker_are_valid() {
             };
             println!("{} continuations: {:?}", frames.continuations(), choice.text);
             if choice.finish_reason == Some(inferry_schemas::FinishReason::Length) {
+                assert!(!choice.text.ends_with("    "), "it pads for ever");
                 cut += 1;
                 continue;
             }

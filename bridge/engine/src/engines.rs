@@ -57,7 +57,12 @@ impl Engines {
             Ok(endpoint) => Ok(Arc::new(Member::new(
                 url,
                 role,
-                Target { endpoint, ca: ca.clone(), model: model.clone() },
+                Target {
+                    endpoint,
+                    ca: ca.clone(),
+                    model: model.clone(),
+                    named: engines.iter().chain(&prefills).cloned().collect(),
+                },
             ))),
             // What comes before an `@` may be a password.
             Err(problem) => Err(SetupError {
@@ -108,11 +113,13 @@ impl Engines {
             problem: "no engine was named".to_owned(),
         })?;
         // Servers that disagree are not mixed, and the first one's weights are the worker's.
-        let alike = found.iter().map(|(_, adapter)| &adapter.profile().info.weights);
-        let is_alike =
-            |it: &&Weights| it.checkpoint.is_none() || it.checkpoint == info.weights.checkpoint;
-        let version = |it: &Weights| it.version.clone();
-        info.weights.version = alike.filter(is_alike).find_map(version);
+        let profiles = found.iter().map(|(_, adapter)| adapter.profile());
+        let is_alike = |it: &&Profile| {
+            it.info.weights.checkpoint.is_none()
+                || it.info.weights.checkpoint == info.weights.checkpoint
+        };
+        let telling = profiles.filter(is_alike).find(|it| it.protocol.tells_weight_version());
+        info.weights.version = telling.and_then(|it| it.info.weights.version.clone());
         if self.members.iter().any(|member| member.role == Role::Prefill) {
             info.capabilities.engine.push_str(" with a prefill server");
             // The prompt's stay on one server, and the answer's on the other.
@@ -171,10 +178,13 @@ impl Connected {
         let Self { engines: Engines { members, protocols }, found, info } = self;
         let info = Arc::new(info);
         // The two sides of a split must agree on how they meet.
-        let split_protocol = found
-            .iter()
-            .find(|(at, _)| members[*at].role == Role::Prefill)
-            .map(|(_, adapter)| adapter.profile().protocol);
+        let prefill = found.iter().find(|(at, _)| members[*at].role == Role::Prefill);
+        let split_protocol = prefill.map(|(_, adapter)| adapter.profile().protocol);
+        // Prefill servers may have the model at a path of their own.
+        let prefill_weights = prefill.map(|(_, adapter)| Weights {
+            checkpoint: adapter.profile().info.weights.checkpoint.clone(),
+            ..info.weights.clone()
+        });
         let fleet = Arc::clone(&info);
         let accept = move |server: &Profile, role| {
             check_role(server, role).map_err(Misfit::Other)?;
@@ -185,7 +195,11 @@ impl Connected {
                 )));
             }
             expected.check(server, &fleet).map_err(Misfit::Other)?;
-            expected.other_weights(server, &fleet.weights).map(Misfit::Weights).map_or(Ok(()), Err)
+            let weights = prefill_weights.as_ref().filter(|_| role == Role::Prefill);
+            expected
+                .other_weights(server, weights.unwrap_or(&fleet.weights))
+                .map(Misfit::Weights)
+                .map_or(Ok(()), Err)
         };
         for (at, adapter) in found {
             let member = &members[at];

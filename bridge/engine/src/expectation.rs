@@ -43,10 +43,11 @@ impl Expectation {
     /// How a server's weights differ from the worker's, if they do.
     pub(crate) fn other_weights(self, profile: &Profile, fleet: &Weights) -> Option<String> {
         let Weights { checkpoint, version, adapter } = &profile.info.weights;
-        // These always tell their version, so there no version is a version too.
-        let tells_version =
-            profile.protocol.is_sglang() || profile.protocol == Protocol::VllmNative;
+        let tells_version = profile.protocol.tells_weight_version();
         let difference = match (checkpoint, &fleet.checkpoint) {
+            _ if adapter.is_some() != fleet.adapter.is_some() => {
+                return Some("only one of it and the worker has the LoRA adapter".to_owned());
+            }
             _ if !self.same_weights => return None,
             (Some(own), Some(other)) if own != other => format!("checkpoint {own:?}"),
             _ if *version != fleet.version && (tells_version || version.is_some()) => {

@@ -12,6 +12,7 @@ use crate::rank::{self, Rank};
 use crate::{EngineError, Protocol, Server};
 
 const DETECT_TIMEOUT: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// A server that is up and does not fit is asked less often.
@@ -84,7 +85,11 @@ impl Member {
             match reply.map_err(|_| silent())? {
                 Err(EngineError::Unimplemented(_)) => {}
                 Err(error) => return Err(error),
-                Ok(adapter) => return check(&*adapter).await.map(|()| adapter),
+                Ok(mut adapter) => {
+                    check(&*adapter).await?;
+                    timeout(PROBE_TIMEOUT, adapter.probe()).await.map_err(|_| silent())??;
+                    return Ok(adapter.into());
+                }
             }
         }
         let names: Vec<_> = protocols.iter().map(|protocol| protocol.name()).collect();

@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use inferry_generation::Capabilities;
 use tonic::transport::Channel;
 
@@ -31,6 +29,11 @@ impl Protocol {
 
     pub fn is_sglang(self) -> bool {
         matches!(self, Self::SglangSmg | Self::SglangNative)
+    }
+
+    /// If so, no version is a version too.
+    pub(crate) fn tells_weight_version(self) -> bool {
+        self.is_sglang() || self == Self::VllmNative
     }
 
     pub fn carries_cache_salt(self) -> bool {
@@ -71,13 +74,13 @@ impl Protocol {
         self,
         channel: Channel,
         target: &Target,
-    ) -> Result<Arc<dyn Adapter>, EngineError> {
+    ) -> Result<Box<dyn Adapter>, EngineError> {
         Ok(match self {
-            Self::VllmSmg => Arc::new(vllm_smg::connect(channel).await?),
-            Self::VllmNative => Arc::new(vllm_native::connect(channel, target).await?),
-            Self::SglangSmg => Arc::new(sglang_smg::connect(channel).await?),
-            Self::SglangNative => Arc::new(sglang_native::connect(channel, target).await?),
-            Self::Trtllm => Arc::new(trtllm::connect(channel).await?),
+            Self::VllmSmg => Box::new(vllm_smg::connect(channel).await?),
+            Self::VllmNative => Box::new(vllm_native::connect(channel, target).await?),
+            Self::SglangSmg => Box::new(sglang_smg::connect(channel).await?),
+            Self::SglangNative => Box::new(sglang_native::connect(channel, target).await?),
+            Self::Trtllm => Box::new(trtllm::connect(channel).await?),
         })
     }
 }

@@ -15,8 +15,9 @@ pub struct Hub {
     id: String,
     revision: String,
     client: HFClient,
-    /// Also once the hub has asked for fewer requests.
-    offline: AtomicBool,
+    offline: bool,
+    /// It has asked for fewer requests.
+    is_busy: AtomicBool,
     on_progress: Option<OnProgress>,
 }
 
@@ -34,30 +35,31 @@ impl Hub {
             id: id.to_owned(),
             revision: revision.to_owned(),
             client,
-            offline: offline.into(),
+            offline,
+            is_busy: false.into(),
             on_progress,
         })
     }
 
     /// The file's path in the cache, or `None` if the model has no such file.
     pub async fn download(&self, name: &str) -> Result<Option<PathBuf>, FilesError> {
-        let outcome = match self.fetch(name).await {
-            Err(refusal @ HFError::RateLimited { .. }) => {
-                self.offline.store(true, Relaxed);
-                self.fetch(name).await.map_err(|it| {
-                    if matches!(it, HFError::EntryNotFound { .. }) { it } else { refusal }
-                })
-            }
-            outcome => outcome,
-        };
+        let mut outcome = self.fetch(name, self.offline || self.is_busy.load(Relaxed)).await;
+        if matches!(outcome, Err(HFError::RateLimited { .. })) {
+            self.is_busy.store(true, Relaxed);
+            outcome = self.fetch(name, true).await;
+        }
         match outcome {
+            // The cache may lack a file that the model has.
+            Err(HFError::LocalEntryNotFound { .. }) if !self.offline => {
+                Err(failure(&self.id, name, &"it answers 429, and the cache does not have it"))
+            }
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
             Err(error) => Err(failure(&self.id, name, &error)),
         }
     }
 
-    async fn fetch(&self, name: &str) -> Result<PathBuf, HFError> {
+    async fn fetch(&self, name: &str, from_cache: bool) -> Result<PathBuf, HFError> {
         let (owner, model) = hf_hub::split_id(&self.id);
         let progress =
             self.on_progress.clone().map(|report| Reporter { name: name.into(), report });
@@ -66,13 +68,13 @@ impl Hub {
             .download_file()
             .filename(name)
             .revision(&self.revision)
-            .local_files_only(self.offline.load(Relaxed))
+            .local_files_only(from_cache)
             .maybe_progress(progress.map(Progress::new));
         download.send().await
     }
 }
 
-fn failure(id: &str, name: &str, error: &HFError) -> FilesError {
+fn failure(id: &str, name: &str, error: &dyn std::fmt::Display) -> FilesError {
     FilesError::Hub { id: id.to_owned(), name: name.to_owned(), cause: error.to_string() }
 }
 

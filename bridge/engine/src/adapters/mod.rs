@@ -39,6 +39,11 @@ pub(crate) trait Adapter: Send + Sync {
     /// `rank` is a position in the profile's `ranks`.
     fn call(&self, generation: &Generation, part: Part, rank: usize) -> Steps;
 
+    /// Completes the profile with what only calls show. They wait their turn in the engine's queue.
+    async fn probe(&mut self) -> Result<(), EngineError> {
+        Ok(())
+    }
+
     /// What it has loaded now.
     async fn weights(&self) -> Result<Weights, EngineError>;
 
@@ -66,14 +71,22 @@ pub(crate) struct Target {
     pub ca: Option<Vec<u8>>,
     /// The name that jobs ask for, which may be a LoRA adapter's.
     pub model: Option<String>,
+    /// The addresses of all of the worker's servers.
+    pub named: Vec<String>,
 }
 
 impl Target {
-    /// To another port of the same machine.
+    /// To another port of the same machine, unless that is a server in its own right.
     fn channel_at(&self, port: u16) -> Option<Channel> {
         let uri = self.endpoint.uri();
         let url = format!("{}://{}:{port}", uri.scheme_str()?, uri.host()?);
-        Some(crate::channel::endpoint(&url, self.ca.as_deref()).ok()?.connect_lazy())
+        let is_named = self.named.iter().any(|named| named.trim_end_matches('/') == url);
+        Some(
+            crate::channel::endpoint(&url, self.ca.as_deref())
+                .ok()
+                .filter(|_| !is_named)?
+                .connect_lazy(),
+        )
     }
 }
 

@@ -35,13 +35,7 @@ pub(crate) async fn connect(channel: Channel) -> Result<Trtllm, EngineError> {
     let bias_length =
         u32::try_from(model.vocab_size).ok().filter(|size| (1..=MAX_BIAS_LENGTH).contains(size));
     profile.info.capabilities.biasable_ids = bias_length.unwrap_or(0);
-    let mut adapter = Trtllm { client, profile };
-    if !probe::follows_constraints(&adapter).await? {
-        let capabilities = &mut adapter.profile.info.capabilities;
-        capabilities.engine.push_str(" without `guided_decoding_backend: xgrammar`");
-        capabilities.constraints = false;
-    }
-    Ok(adapter)
+    Ok(Trtllm { client, profile })
 }
 
 #[async_trait::async_trait]
@@ -75,6 +69,15 @@ impl Adapter for Trtllm {
             Some(_) => stream::all_in_last_step(steps),
             None => steps,
         }
+    }
+
+    async fn probe(&mut self) -> Result<(), EngineError> {
+        if !probe::follows_constraints(self).await? {
+            let capabilities = &mut self.profile.info.capabilities;
+            capabilities.engine.push_str(" without `guided_decoding_backend: xgrammar`");
+            capabilities.constraints = false;
+        }
+        Ok(())
     }
 
     async fn weights(&self) -> Result<Weights, EngineError> {

@@ -37,11 +37,7 @@ pub(crate) async fn connect(channel: Channel) -> Result<VllmSmg, EngineError> {
     profile.info.vocab_size = Some(model.vocab_size).filter(|&size| size > 0);
     let server = if_implemented(client.get_server_info(Empty {}).await)?.unwrap_or_default();
     profile.ranks = (0..server.data_parallel_size.max(1).cast_unsigned().min(MAX_RANKS)).collect();
-    let (last, mut adapter) = (profile.ranks.len() - 1, VllmSmg { client, profile });
-    if last > 0 && !probe::reaches_rank(&adapter, last).await? {
-        adapter.profile.ranks.truncate(1);
-    }
-    Ok(adapter)
+    Ok(VllmSmg { client, profile })
 }
 
 #[async_trait::async_trait]
@@ -58,6 +54,14 @@ impl Adapter for VllmSmg {
         stream::steps(async move { client.generate(request).await }, move |response| {
             step(response, &asked, &part)
         })
+    }
+
+    async fn probe(&mut self) -> Result<(), EngineError> {
+        let last = self.profile.ranks.len() - 1;
+        if last > 0 && !probe::reaches_rank(self, last).await? {
+            self.profile.ranks.truncate(1);
+        }
+        Ok(())
     }
 
     async fn weights(&self) -> Result<Weights, EngineError> {

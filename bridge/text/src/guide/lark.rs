@@ -20,10 +20,10 @@ const MAX_BYTES: usize = 16 << 20;
 
 type Object = Map<String, Value>;
 
-/// Like XGrammar, it then passes over the keywords that it can't enforce.
-pub(super) fn lenient(mut schema: Value) -> Value {
+/// Like XGrammar, it then reads `oneOf` as `anyOf`.
+pub(super) fn with_options(mut schema: Value) -> Value {
     if let Some(keywords) = schema.as_object_mut() {
-        keywords.insert("x-guidance".into(), json!({"lenient": true, "coerce_one_of": true}));
+        keywords.insert("x-guidance".into(), json!({"coerce_one_of": true}));
     }
     schema
 }
@@ -111,7 +111,9 @@ impl Rules {
                 let others = list(&schema["anyOf"]).iter().chain(list(&schema["oneOf"]));
                 let count = pending.len();
                 pending.extend(others.chain(target));
-                if pending.len() == count {
+                if schema["type"] == "string" && schema["format"].is_string() {
+                    return Err("a string's `format` between tags".to_owned());
+                } else if pending.len() == count {
                     forms.extend(self.values(schema, root, row));
                 }
             }
@@ -136,15 +138,22 @@ impl Rules {
         let edge = if close == row.value_close { "" } else { r"\n?" };
         let listed = Vec::from_iter(list(&schema["enum"]).iter().chain(schema.get("const")));
         let types = Vec::from_iter(list(&schema["type"]).iter().chain([&schema["type"]]));
-        let is_string =
-            types.iter().any(|it| *it == "string") || listed.iter().any(|it| it.is_string());
+        let is_string = types.iter().any(|it| *it == "string")
+            || listed.iter().any(|it| it.is_string())
+            || (listed.is_empty() && schema["type"].is_null());
 
         let mut forms = Vec::new();
         if is_string {
             let words = Vec::from_iter(listed.iter().filter_map(|it| it.as_str()).map(escape));
-            let most = schema["maxLength"].as_u64().map_or(String::new(), |it| it.to_string());
+            let (least, most) =
+                (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+            let most = most.map_or(String::new(), |it| it.to_string());
+            // Or the newlines around the value would count toward its length.
+            let character = if least == 0 || edge.is_empty() { "(?s:.)" } else { r"[^\n]" };
+            let more = format!(r"{character}{{{least}}}(?s:.*)");
             let patterns = [
-                Some(format!("(?s:.){{{},{most}}}", schema["minLength"].as_u64().unwrap_or(0))),
+                Some(format!("(?s:.){{0,{most}}}")),
+                Some(more),
                 (!words.is_empty()).then(|| words.join("|")),
                 schema["pattern"]
                     .as_str()
@@ -177,7 +186,7 @@ fn list(value: &Value) -> &[Value] {
 }
 
 fn json_value(schema: Value) -> String {
-    format!("%json {}", lenient(schema))
+    format!("%json {}", with_options(schema))
 }
 
 fn regex(pattern: &str) -> String {

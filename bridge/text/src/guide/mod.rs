@@ -43,7 +43,7 @@ impl Model {
         let (grammar, spelled) = match constraint {
             Constraint::JsonSchema(schema) => {
                 let schema = serde_json::from_str(schema).map_err(|it| it.to_string())?;
-                (TopLevelGrammar::from_json_schema(lark::lenient(schema)), "")
+                (TopLevelGrammar::from_json_schema(lark::with_options(schema)), "")
             }
             Constraint::JsonObject => {
                 (TopLevelGrammar::from_json_schema(json!({"type": "object"})), "")

@@ -118,7 +118,8 @@ impl Model {
 
         let Weights { checkpoint, version, adapter } = &engine.weights;
         let loaded = checkpoint.iter().chain(adapter.as_ref().map(|(_, path)| path));
-        let loaded = Vec::from_iter(loaded.filter(|_| options.revision.is_none()));
+        let loaded = loaded.filter(|_| options.revision.is_none());
+        let loaded = Vec::from_iter(loaded.chain(adapter.as_ref().map(|(name, _)| name)));
         let revision = options.revision.or(version.clone());
         let settings = [&source, &revision].map(|text| text.as_deref().unwrap_or_default());
         // Other parsers would read the same ids as another answer.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use inferry_schemas::{ErrorKind, JobError};
+use jsonschema::Draft;
 use serde_json::Value;
 
 /// The validator recurses for each level of the arguments, through each object of the schema.
@@ -61,7 +62,30 @@ fn check(schema: &Value, arguments: &str) -> Result<(), String> {
     if crate::validate::depth(&arguments) > MAX_ARGUMENTS_DEPTH {
         return Err(format!("nests over {MAX_ARGUMENTS_DEPTH} levels deep"));
     }
-    let validator =
-        jsonschema::validator_for(schema).map_err(|it| format!("can't be checked: {it}"))?;
-    validator.validate(&arguments).map_err(|it| format!("fails its schema at {}", it.schema_path()))
+    // Tools are written in any draft, and seldom say which.
+    let schema = without_nulls(schema);
+    let build = |draft| {
+        jsonschema::options().with_draft(draft).should_validate_formats(true).build(&schema)
+    };
+    let validator = build(Draft::Draft202012)
+        .or_else(|_| build(Draft::Draft7))
+        .or_else(|_| build(Draft::Draft4));
+    // To say where it fails could take exponential time.
+    match validator.map_err(|it| format!("can't be checked: {it}"))?.is_valid(&arguments) {
+        true => Ok(()),
+        false => Err("does not fit its schema".to_owned()),
+    }
+}
+
+/// SDKs write null for a keyword that is unset.
+fn without_nulls(schema: &Value) -> Value {
+    let keyword = |(name, value): (&String, &Value)| match name.as_str() {
+        "const" | "enum" => Some((name.clone(), value.clone())),
+        _ => (!value.is_null()).then(|| (name.clone(), without_nulls(value))),
+    };
+    match schema {
+        Value::Object(keywords) => keywords.iter().filter_map(keyword).collect(),
+        Value::Array(schemas) => schemas.iter().map(without_nulls).collect(),
+        other => other.clone(),
+    }
 }

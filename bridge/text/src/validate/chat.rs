@@ -102,7 +102,7 @@ pub(super) fn chat(
         syntax.constrains_answer = !is_forced;
     } else if let Some(format) = format.filter(|_| !strict.is_empty() && takes_tag(model, job)) {
         // Without this, a call that is not valid is still found, and fails the job.
-        let loose = Vec::from_iter(tools.iter().map(Tool::if_strict));
+        let loose = Vec::from_iter(tools.iter().map(|tool| tool.if_strict(format)));
         let tag = Grammar::free_calls(format, &Vec::from_iter(&loose));
         *constraint = tag.map_err(|problem| invalid("tools", problem))?.map(|tag| ("tools", tag));
     }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::check::invalid;
 use super::limits::{MAX_STRICT_OBJECTS, MAX_TOOLS};
 use super::schema;
-use crate::format::schema_of;
+use crate::format::{Body, ToolFormat, schema_of};
 use crate::output::StrictTools;
 use crate::split::{MAX_NAME_BYTES, is_name_character};
 
@@ -20,11 +20,12 @@ pub(crate) struct Tool<'a> {
 }
 
 impl Tool<'_> {
-    /// Itself, or one that takes any arguments.
-    pub fn if_strict(&self) -> Self {
+    /// Itself, or one that takes any arguments. Only JSON can be read without their names.
+    pub fn if_strict(&self, format: &ToolFormat) -> Self {
+        let is_kept = self.strict || matches!(format.body, Body::Python | Body::Tags(_));
         static ANY: LazyLock<Map<String, Value>> =
             LazyLock::new(|| Map::from_iter([("additionalProperties".to_owned(), true.into())]));
-        Self { parameters: if self.strict { self.parameters } else { Some(&ANY) }, ..*self }
+        Self { parameters: if is_kept { self.parameters } else { Some(&ANY) }, ..*self }
     }
 }
 
@@ -57,10 +58,12 @@ pub(super) fn tools(job: &Job) -> Result<Vec<Tool<'_>>, JobError> {
     Ok(tools)
 }
 
-/// The schemas of the `strict` tools. `compiles_all` says that the engine gets the others' too.
-pub(super) fn strict(tools: &[Tool], compiles_all: bool) -> Result<StrictTools, JobError> {
+/// The schemas of the `strict` tools. With one of them, or under another constraint, the engine
+/// may get the others' too.
+pub(super) fn strict(tools: &[Tool], is_constrained: bool) -> Result<StrictTools, JobError> {
     let mut found = StrictTools::new();
-    for tool in tools.iter().filter(|tool| tool.strict || compiles_all) {
+    let is_compiled = is_constrained || tools.iter().any(|tool| tool.strict);
+    for tool in tools.iter().filter(|_| is_compiled) {
         let schema = Value::Object(schema_of(tool));
         let refuse = |problem| invalid("tools", format!("{:?}: {problem}", tool.name));
         schema::check_size(&schema).map_err(refuse)?;

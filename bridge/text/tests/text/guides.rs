@@ -142,6 +142,7 @@ fn what_the_worker_cannot_follow_is_refused_as_unsupported() {
         (json!({"ebnf": "root ::= \"a\" \"b\""}), "a"),
         (json!({"regex": "(a)\\1"}), "a"),
         (json!({"regex": "ab"}), "b"),
+        (json!({"json_schema": {"propertyNames": {"enum": ["a"]}}}), "{"),
         (json!({"json_schema": {"$ref": "https://example.com/a"}}), "{"),
     ] {
         let error = resumed(&model, &chat(&fields), &ids(said)).err().unwrap();
@@ -186,6 +187,45 @@ fn under_auto_a_strict_call_is_constrained_where_a_marker_opens_it_and_is_always
                 "{name}: {good:?}"
             );
         }
+    }
+}
+
+#[test]
+fn a_tool_that_is_not_strict_keeps_its_arguments_beside_one_that_is() {
+    let mut job = strict_chat(&json!({}));
+    job["tools"].as_array_mut().unwrap().push(tool("pwd", &json!({"path": {"type": "string"}})));
+    for name in ["qwen2_5", "qwen3_coder", "lfm2_2_5_v4"] {
+        let (model, call) = (family(name), written(name, &job, &[("pwd", json!({"path": "x"}))]));
+        let constraint = plan(&model, &job).generation(0).sampling.constraint.clone().unwrap();
+        let mut guide = model.guide(&constraint).unwrap();
+        assert!(ids(&call).into_iter().all(|id| guide.accept(id)), "{name}");
+    }
+}
+
+#[test]
+fn a_strict_call_is_checked_in_any_draft_and_in_linear_time() {
+    let link = |at: usize| json!({"$ref": format!("#/$defs/{at}")});
+    let mut branches = Value::from_iter(
+        (0..60).map(|at| (at.to_string(), json!({"anyOf": [link(at + 1), link(at + 1)]}))),
+    );
+    branches["60"] = json!({"const": 1});
+    for (property, good, bad) in [
+        (json!({"type": "integer", "description": null}), "1", "null"),
+        (json!({"items": [{"type": "integer"}]}), "[1]", "[true]"),
+        (json!({"minimum": 1, "exclusiveMinimum": true}), "2", "1"),
+        (json!({"format": "date"}), r#""2026-01-31""#, r#""tomorrow""#),
+        (link(0), "1", "2"),
+    ] {
+        let mut parameters = json!({"properties": {"a": property}});
+        parameters["$defs"] = if property == link(0) { branches.clone() } else { Value::Null };
+        let function = json!({"name": "f", "parameters": parameters, "strict": true});
+        let job = chat(&json!({"tools": [{"type": "function", "function": function}]}));
+        let passes = |value| {
+            let call =
+                format!(r#"<tool_call>{{"name": "f", "arguments": {{"a": {value}}}}}</tool_call>"#);
+            checked(&family("qwen2_5"), &job, &[ids(&call), vec![Toy::EOS]].concat()).is_ok()
+        };
+        assert_eq!([good, bad].map(passes), [true, false], "{property}");
     }
 }
 

@@ -35,7 +35,14 @@ impl Call {
         cancel: AbortRegistration,
     ) -> Result<Usage, JobError> {
         let (plan, aside, index) = (Arc::clone(&self.plan), self.aside.clone(), self.index);
-        self.run(move |it| guided::generate(engine, it, plan.guide(index), &aside), cancel).await
+        let generate = move |generation| match plan.guide(index) {
+            Some(guide) => guided::generate(engine, generation, guide, aside),
+            None if plan.constraint_field() == Some("tools") => {
+                guided::or_unconstrained(engine, generation)
+            }
+            None => engine.generate(generation),
+        };
+        self.run(generate, cancel).await
     }
 
     /// Runs the choice to its end, or until `cancel` fires. Dropping the future aborts the call.

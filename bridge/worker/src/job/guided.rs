@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use inferry_engine::{Engine, EngineError, Steps};
 use inferry_generation::{Constraint, Finish, Generation, Step, Token};
 use inferry_text::Guide;
@@ -34,6 +34,8 @@ struct Guided {
     is_led: bool,
     /// What it has sampled in vain at this position.
     refused: Vec<u32>,
+    /// As vLLM does with speculative decoding.
+    refuses_bias: bool,
 }
 
 enum Next {
@@ -43,18 +45,26 @@ enum Next {
     Among(Vec<String>),
 }
 
-/// The steps of a call, which `guide` holds to its constraint if there is one.
+/// The steps of a call, which `guide` holds to its constraint.
 pub(super) fn generate(
     engine: Arc<dyn Engine>,
     generation: Generation,
-    guide: Option<Guide>,
-    aside: &Aside,
+    guide: Guide,
+    aside: Aside,
 ) -> Steps {
-    if guide.is_none() {
-        return engine.generate(generation);
-    }
-    let ((sampled, call, calls, is_led, refused), aside) = (Default::default(), aside.clone());
-    let guided = Guided { engine, generation, guide, aside, sampled, call, calls, is_led, refused };
+    let ((sampled, call, calls, is_led, refused), guide) = (Default::default(), Some(guide));
+    let guided = Guided {
+        engine,
+        generation,
+        guide,
+        aside,
+        sampled,
+        call,
+        calls,
+        is_led,
+        refused,
+        refuses_bias: false,
+    };
     let next = async |mut guided: Option<Guided>| {
         let step = guided.as_mut()?.next().await;
         let goes_on = step.as_ref().is_ok_and(|step| step.finish.is_none());
@@ -63,12 +73,30 @@ pub(super) fn generate(
     stream::unfold(Some(guided), next).boxed()
 }
 
+/// For a constraint that the job has not asked for: if the engine won't have it, it goes without.
+pub(super) fn or_unconstrained(engine: Arc<dyn Engine>, mut generation: Generation) -> Steps {
+    let begin = engine.generate(generation.clone()).into_future();
+    let go_on = move |(first, rest)| match first {
+        Some(Err(EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_))) => {
+            Arc::make_mut(&mut generation.sampling).constraint = None;
+            engine.generate(generation)
+        }
+        first => stream::iter(first).chain(rest).boxed(),
+    };
+    begin.map(go_on).flatten_stream().boxed()
+}
+
 impl Guided {
     async fn next(&mut self) -> Result<Step, EngineError> {
         let (mut step, is_single) = loop {
             if let Some((steps, is_single)) = &mut self.call {
                 let cut = || EngineError::Aborted("its stream has no finish reason".to_owned());
-                break (steps.next().await.ok_or_else(cut)??, *is_single);
+                match steps.next().await.ok_or_else(cut)? {
+                    Err(EngineError::Rejected(_)) if *is_single && !self.refuses_bias => {
+                        self.refuses_bias = true
+                    }
+                    step => break (step?, *is_single),
+                }
             }
             match self.plan().await? {
                 Next::Only(id) => {
@@ -117,7 +145,8 @@ impl Guided {
             return Ok(Next::Free);
         }
         let (refused, own) = (self.refused.clone(), self.generation.sampling.logit_bias.clone());
-        let next = self.with_guide(move |guide| lead(guide, &refused, &own)).await?;
+        let own = (!self.refuses_bias).then_some(own);
+        let next = self.with_guide(move |guide| lead(guide, &refused, own.as_deref())).await?;
         self.is_led = !matches!(next, Some(Next::Free));
         let problem = "it samples no token that the constraint allows";
         next.ok_or_else(|| EngineError::FailedUnderConstraint(problem.to_owned()))
@@ -151,17 +180,17 @@ impl Guided {
     }
 }
 
-/// How to get a token that is allowed. `own` is the job's bias.
-fn lead(guide: &mut Guide, refused: &[u32], own: &[(u32, f32)]) -> Option<Next> {
+/// How to get a token that is allowed. `own` is the job's bias, if the engine takes any.
+fn lead(guide: &mut Guide, refused: &[u32], own: Option<&[(u32, f32)]>) -> Option<Next> {
     let allowed = guide.onward();
     let first = *allowed.first().filter(|_| refused.len() < MAX_TRIES)?;
     let is_allowed = |id: &u32| allowed.binary_search(id).is_ok();
     let is_wide = allowed.len() > MAX_BIASED;
-    Some(match guide.biasable_ids() {
+    Some(match guide.biasable_ids().zip(own) {
         _ if allowed.len() == 1 => Next::Only(first),
         _ if is_wide && refused.is_empty() => Next::Free,
         // Low ids are the common tokens, so to bar those is nearly always enough.
-        Some(ids) if is_wide && refused.len() < MAX_WIDE_TRIES => {
+        Some((ids, own)) if is_wide && refused.len() < MAX_WIDE_TRIES => {
             let mut bias = Vec::from_iter(own.iter().copied().filter(|(id, _)| is_allowed(id)));
             let (tried, others): (Vec<_>, Vec<_>) = ids
                 .filter(|id| !is_allowed(id))
@@ -175,7 +204,7 @@ fn lead(guide: &mut Guide, refused: &[u32], own: &[(u32, f32)]) -> Option<Next> 
             );
             Next::Biased(bias)
         }
-        Some(_) => {
+        Some((_, own)) => {
             let own = |id| own.iter().find(|it| it.0 == id).map_or(0.0, |it| it.1);
             let favoured = |&id: &u32| (id, (FAVOUR + own(id)).min(100.0));
             Next::Biased(allowed.iter().take(MAX_BIASED).map(favoured).collect())
