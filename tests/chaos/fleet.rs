@@ -48,7 +48,7 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub async fn start(pace: Duration, slots: usize) -> Self {
+    pub async fn of_servers() -> Self {
         let mut fleet = Self {
             servers: Vec::new(),
             engines: Vec::new(),
@@ -56,22 +56,25 @@ impl Fleet {
             cables: Vec::new(),
         };
         fleet.start_servers().await;
+        fleet
+    }
+
+    pub async fn add_workers(&mut self, pace: Duration, slots: usize) {
         for _ in 0..SIZE {
             let port = spare_port();
             let process = PacedProcess::spawn(pace, ([127, 0, 0, 1], port).into());
-            fleet.engines.push(Engine { process, port, pace, earlier_calls: 0 });
+            self.engines.push(Engine { process, port, pace, earlier_calls: 0 });
             let line = format!(
                 "worker --nats {} {} --engine http://{} --max-concurrency {slots} --drain-timeout 1 --publish-usage",
-                fleet.urls("a worker from NATS").await,
+                self.urls("a worker from NATS").await,
                 roles::flags("worker"),
-                link(port, &[&fleet.cable("a worker from its engine")]).await,
+                link(port, &[&self.cable("a worker from its engine")]).await,
             );
-            fleet.workers.push(Worker { process: spawn(&line), line, earlier_log: String::new() });
+            self.workers.push(Worker { process: spawn(&line), line, earlier_log: String::new() });
         }
-        for worker in &mut fleet.workers {
+        for worker in &mut self.workers {
             worker.process.logged("worker=").await;
         }
-        fleet
     }
 
     /// A new connection, on a cable of its own.

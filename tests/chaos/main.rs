@@ -100,7 +100,9 @@ async fn survive(run: Run) {
     let _turn = ONE_AT_A_TIME.lock().await;
     let expected = streams::undisturbed().await;
     let expected = Vec::from_iter(expected.into_iter().cycle().take(STREAMS));
-    let mut fleet = Fleet::start(run.pace, run.slots).await;
+    let mut fleet = Fleet::of_servers().await;
+    let ledger = usage::Ledger::open(fleet.direct("batch", 0).await).await;
+    fleet.add_workers(run.pace, run.slots).await;
     let mut callers = Vec::new();
     for (user, tenant) in [("app", "a"), ("partner", "b"), ("app", "c")] {
         let caller = fleet.caller(user).await.with_tenant(tenant.parse().unwrap());
@@ -108,7 +110,6 @@ async fn survive(run: Run) {
         callers.extend([caller.clone(), caller.with_encoding(Encoding::Bincode)]);
     }
     until_idle(&fleet).await;
-    let ledger = usage::Ledger::open(fleet.direct("batch", 0).await).await;
 
     let began = Instant::now();
     let arrival = |number: usize, of: usize| -> (Client, Duration) {

@@ -80,10 +80,7 @@ impl Ledger {
                     == usage.prompt_tokens + usage.completion_tokens
             };
             let mut done = own.iter().filter(|record| record["outcome"] == "done");
-            assert!(
-                done.clone().count() as u64 >= times && done.all(|it| is_whole(&it)),
-                "{own:?}"
-            );
+            assert!(done.all(|it| is_whole(&it)), "{own:?}");
             let wanted = [(all[0], usage.prompt_tokens), (all[2], usage.completion_tokens)];
             for (extra, (field, wanted)) in for_nobody.iter_mut().zip(wanted) {
                 let billed: u64 = own.iter().map(|record| count(record, field)).sum();

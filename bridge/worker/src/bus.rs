@@ -35,13 +35,9 @@ impl Bus {
         &self,
         publishing: impl Future<Output = Result<(), JobError>> + Send + 'static,
     ) {
-        if !self.is_backed_up() {
+        if self.background.len() < MAX_BACKGROUND {
             self.background.spawn(publishing);
         }
-    }
-
-    pub fn is_backed_up(&self) -> bool {
-        self.background.len() >= MAX_BACKGROUND
     }
 
     /// Returns once the server has all that was published. A flush reaches only the next socket,

@@ -26,6 +26,8 @@ const CHECK_DRAIN_EVERY: Duration = Duration::from_millis(50);
 const STRAGGLERS: Duration = Duration::from_millis(200);
 /// How long a stopping worker tries to get its last frames out.
 const FAREWELL: Duration = Duration::from_secs(3);
+/// For the last usage records. A stream may take that long to elect a leader.
+const STORING_TIME: Duration = Duration::from_secs(30);
 
 pub struct Worker {
     intake: Intake,
@@ -50,8 +52,11 @@ impl Worker {
         let (jobs, draining) = (TaskTracker::new(), CancellationToken::new());
         let (placement, scheduler) = Placement::start(&bus, &engine, &model, &config).await?;
         let replies = Replies::new(Arc::clone(&bus), &config);
-        let records = || Records::new(Arc::clone(&bus), Arc::clone(&replies.link), model.name());
-        let (policy, records) = (config.policy.clone(), config.publish_usage.then(records));
+        let records = match config.publish_usage {
+            true => Some(Records::start(Arc::clone(&bus), model.name()).await?),
+            false => None,
+        };
+        let policy = config.policy.clone();
         let counts = Counts::new(model.name(), &bus.worker, policy, placement.clone(), records);
         let runner = Arc::new(Runner {
             model: Arc::clone(&model),
@@ -121,13 +126,19 @@ impl Worker {
         self.jobs.close();
         let farewell = async {
             self.jobs.wait().await;
-            counts.tenants.records.iter().for_each(|records| records.tick(true));
             replies.bus.flush().await;
         };
-        if timeout(FAREWELL, farewell).await.is_err() {
-            counts.tenants.records.iter().for_each(Records::note_stranded);
-        }
+        let _ = timeout(FAREWELL, farewell).await;
         let _ = timeout(FAREWELL, inferry_engine::aborts_sent()).await;
+        if let Some(records) = &counts.tenants.records {
+            tokio::select! {
+                _ = timeout(STORING_TIME, records.until_stored()) => {}
+                () = signal() => {}
+            }
+            if let records @ 1.. = records.unstored() {
+                tracing::error!(records, "usage records are lost, since they could not be stored");
+            }
+        }
     }
 
     async fn drain(&mut self) {

@@ -111,7 +111,6 @@ impl Intake {
                 _ = self.ticks.tick() => {
                     replies.tick();
                     self.uploads.expire();
-                    self.runner.counts.tenants.records.iter().for_each(|it| it.tick(false));
                 }
                 Some(message) = self.control.next() => replies.deliver(message, &self.runner.counts),
                 Some(message) = self.inquiries.next() => self.discovery.answer(&message),

@@ -36,6 +36,7 @@ pub(crate) struct Request {
     pub message: Option<Message>,
     /// For a batch row: it may start again, to give its slot to a live job.
     pub may_restart: bool,
+    has_tokens: bool,
     job: Option<Job>,
     checked: Checked,
     movable: Option<Movable>,
@@ -89,6 +90,7 @@ impl Request {
             class: Class { is_spare: job.is_flex(), is_fresh: !is_continuation, priority },
             asked,
             checked: model.check(kind, &job)?,
+            has_tokens: job.resume.iter().flatten().any(|it| !it.token_ids.is_empty()),
             job: Some(job),
             message: None,
             may_restart: false,
@@ -99,7 +101,7 @@ impl Request {
 
     /// Whether an earlier attempt has paid for its prompt.
     pub fn has_paid(&self) -> bool {
-        self.asked.resumes || (self.message.is_none() && !self.class.is_fresh)
+        self.has_tokens || (self.message.is_none() && !self.class.is_fresh)
     }
 
     pub fn ticket(&self, arrived: Instant) -> Ticket {

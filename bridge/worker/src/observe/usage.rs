@@ -1,27 +1,31 @@
-//! `--publish-usage`. A record is kept until the server has surely had it, and is sent again if the
-//! connection breaks before that. Its `Nats-Msg-Id` lets a stream drop the copy.
+//! `--publish-usage`. If a stream keeps the records, each is sent until that has acknowledged it.
+//! Its `Nats-Msg-Id` lets the stream drop a copy.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::header::NATS_MESSAGE_ID;
-use async_nats::{HeaderMap, Subject};
+use async_nats::{HeaderMap, Request, RequestErrorKind, Subject, SubscribeError, Subscriber};
 use bytes::Bytes;
+use futures_util::StreamExt;
 use inferry_schemas::Tenant;
 use serde::Serialize;
-use tokio::time::Instant;
+use serde_json::{Value, json};
+use tokio::time::{Instant, interval, sleep};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::bus::{Bus, in_time};
+use crate::bus::{Bus, in_time, last_token};
 use crate::lock;
-use crate::reply::Link;
 
-/// While there is no server. Then the oldest are lost.
+/// While there is no server, or no answer from the stream. Then the oldest are lost.
 const MAX_KEPT: usize = 100_000;
-/// How long a server takes to store a record, and one that has just come back to open its streams.
-const STORE_TIME: Duration = Duration::from_secs(1);
-const RECOVERY_TIME: Duration = Duration::from_secs(2);
+const RESEND_AFTER: Duration = Duration::from_secs(2);
+/// With no stream, a record is kept only in case that the connection turns out to be broken.
+const KEPT_WITHOUT_STREAM: Duration = Duration::from_secs(10);
+const CHECK_EVERY: Duration = Duration::from_millis(250);
+const MAX_STREAM_QUERIES: usize = 30;
 
 #[derive(Default, Serialize)]
 pub(super) struct Record {
@@ -40,95 +44,152 @@ pub(super) struct Record {
 }
 
 pub(crate) struct Records {
+    outbox: Arc<Outbox>,
+    _keeping: AbortOnDropHandle<()>,
+}
+
+struct Outbox {
     bus: Arc<Bus>,
-    link: Arc<Link>,
     model: String,
+    inbox: String,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     count: u64,
-    /// With when each was sent last.
-    kept: VecDeque<(Instant, Encoded)>,
+    /// By number, with when each was sent last.
+    kept: BTreeMap<u64, (Instant, Subject, Bytes)>,
     lost: u64,
-    /// The connection that they were sent on, by its number.
-    connection: u64,
-    resend_at: Option<Instant>,
-}
-
-#[derive(Clone)]
-struct Encoded {
-    subject: Subject,
-    number: u64,
-    body: Bytes,
+    has_stream: bool,
+    last_ack: Option<Instant>,
 }
 
 impl Records {
-    pub fn new(bus: Arc<Bus>, link: Arc<Link>, model: &str) -> Self {
-        let state = State { connection: connection(&bus), ..State::default() };
-        Self { bus, link, model: model.to_owned(), state: state.into() }
+    pub async fn start(bus: Arc<Bus>, model: &str) -> Result<Self, SubscribeError> {
+        let (inbox, model) = (bus.nats.new_inbox(), model.to_owned());
+        let acks = bus.nats.subscribe(format!("{inbox}.*")).await?;
+        let outbox = Arc::new(Outbox { bus, model, inbox, state: Mutex::default() });
+        let own = Arc::clone(&outbox);
+        let keeping = tokio::spawn(async move {
+            tokio::join!(own.find_stream(), own.read_acks(acks), own.keep_sending());
+        });
+        Ok(Self { outbox, _keeping: AbortOnDropHandle::new(keeping) })
     }
 
     pub(super) fn publish(&self, record: Record) {
-        let subject = self.bus.subjects.usage(&record.tenant, &self.model).into();
-        let record =
-            Record { model: self.model.clone(), worker: self.bus.worker.clone(), ..record };
-        let body = serde_json::to_vec(&record).unwrap_or_default().into();
-        let mut state = lock(&self.state);
-        state.count += 1;
-        let record = Encoded { subject, number: state.count, body };
+        let Outbox { bus, model, state, .. } = &*self.outbox;
+        let subject = bus.subjects.usage(&record.tenant, model).into();
+        let record = Record { model: model.clone(), worker: bus.worker.clone(), ..record };
+        let (body, state) = (serde_json::to_vec(&record).unwrap_or_default(), &mut *lock(state));
         if state.kept.len() == MAX_KEPT {
-            state.kept.pop_front();
-            state.lost += u64::from(!self.bus.is_connected());
+            state.kept.pop_first();
+            state.lost += u64::from(state.has_stream || !bus.is_connected());
         }
-        state.kept.push_back((Instant::now(), record.clone()));
-        self.send(&mut state, vec![record]);
+        state.count += 1;
+        state.kept.insert(state.count, (Instant::now(), subject, body.into()));
+        self.outbox.send(state, vec![state.count]);
     }
 
-    /// Sends again what may be lost: soon, or at once if the worker `is_leaving`.
-    pub fn tick(&self, is_leaving: bool) {
-        let (state, now) = (&mut *lock(&self.state), Instant::now());
-        if std::mem::replace(&mut state.connection, connection(&self.bus)) != state.connection {
-            state.resend_at = Some(now + RECOVERY_TIME);
+    /// How many would be lost if the worker left now.
+    pub fn unstored(&self) -> usize {
+        let state = lock(&self.outbox.state);
+        if state.has_stream || !self.outbox.bus.is_connected() { state.kept.len() } else { 0 }
+    }
+
+    pub async fn until_stored(&self) {
+        while self.unstored() > 0 {
+            sleep(CHECK_EVERY / 10).await;
         }
-        if state.resend_at.take_if(|at| *at <= now || is_leaving).is_some() {
-            state.kept.iter_mut().for_each(|(sent, _)| *sent = now);
-            let kept = state.kept.iter().map(|(_, record)| record.clone()).collect();
-            self.send(state, kept);
-            if let lost @ 1.. = std::mem::take(&mut state.lost) {
-                tracing::error!(lost, "usage records were lost while there was no NATS server");
+    }
+}
+
+impl Outbox {
+    /// An acknowledgement shows it too, but none comes while the stream has no leader.
+    async fn find_stream(&self) {
+        let subject = self.bus.subjects.usage(&Tenant::default(), &self.model);
+        for _ in 0..MAX_STREAM_QUERIES {
+            let query = Request::new().payload(json!({"subject": subject}).to_string().into());
+            let query = query.timeout(Some(RESEND_AFTER));
+            match self.bus.nats.send_request("$JS.API.STREAM.NAMES", query).await {
+                Ok(reply) if let Some(total) = fields(&reply.payload)["total"].as_u64() => {
+                    return lock(&self.state).has_stream |= total > 0;
+                }
+                Err(error) if error.kind() == RequestErrorKind::NoResponders => return,
+                _ => sleep(CHECK_EVERY).await,
             }
-        } else if state.resend_at.is_none() {
-            let is_stored = |(sent, _): &mut _| self.link.has_echoed_since(*sent + STORE_TIME);
-            while state.kept.pop_front_if(is_stored).is_some() {}
         }
     }
 
-    /// Says how many records a worker that leaves without a server takes with it.
-    pub fn note_stranded(&self) {
-        if let records @ 1.. = lock(&self.state).kept.len() {
-            tracing::error!(records, "usage records may be lost, since no NATS server answers");
+    async fn read_acks(&self, mut acks: Subscriber) {
+        while let Some(ack) = acks.next().await {
+            if let Ok(number) = last_token(&ack).parse()
+                && fields(&ack.payload)["stream"].is_string()
+            {
+                let state = &mut *lock(&self.state);
+                state.kept.remove(&number);
+                (state.has_stream, state.last_ack) = (true, Some(Instant::now()));
+            }
         }
     }
 
-    fn send(&self, state: &mut State, records: Vec<Encoded>) {
-        if !self.bus.is_connected() || self.bus.is_backed_up() {
-            state.resend_at.get_or_insert(Instant::now() + RECOVERY_TIME);
+    async fn keep_sending(&self) {
+        let connects = || self.bus.nats.statistics().connects.load(Relaxed);
+        let (mut ticks, mut connection) = (interval(CHECK_EVERY), connects());
+        loop {
+            ticks.tick().await;
+            if self.bus.is_connected() {
+                self.resend(std::mem::replace(&mut connection, connects()) != connection);
+            }
+        }
+    }
+
+    fn resend(&self, has_reconnected: bool) {
+        let state = &mut *lock(&self.state);
+        if let lost @ 1.. = std::mem::take(&mut state.lost) {
+            tracing::error!(lost, "usage records were lost, since they could not be stored");
+        }
+        let kept = state.kept.iter().map(|(number, (sent, ..))| (*number, *sent));
+        let due: Vec<_> = if has_reconnected {
+            kept.map(|(number, _)| number).collect()
+        } else if state.has_stream {
+            // While the stream is silent, the oldest alone asks whether it is back.
+            let is_worth = |(at, (_, sent)): &(usize, (u64, Instant))| {
+                sent.elapsed() > RESEND_AFTER && (*at == 0 || state.last_ack > Some(*sent))
+            };
+            kept.enumerate().filter(is_worth).map(|(_, (number, _))| number).collect()
+        } else {
+            return state.kept.retain(|_, (sent, ..)| sent.elapsed() < KEPT_WITHOUT_STREAM);
+        };
+        self.send(state, due);
+    }
+
+    fn send(&self, state: &mut State, numbers: Vec<u64>) {
+        if numbers.is_empty() || !self.bus.is_connected() {
             return;
         }
-        let bus = Arc::clone(&self.bus);
+        let records = Vec::from_iter(numbers.into_iter().filter_map(|number| {
+            let (sent, subject, body) = state.kept.get_mut(&number)?;
+            *sent = Instant::now();
+            Some((number, subject.clone(), body.clone()))
+        }));
+        let (bus, inbox) = (Arc::clone(&self.bus), self.inbox.clone());
         self.bus.in_background(async move {
-            for Encoded { subject, number, body } in records {
-                let mut headers = HeaderMap::new();
+            for (number, subject, body) in records {
+                let (reply, mut headers) = (format!("{inbox}.{number}"), HeaderMap::new());
                 headers.insert(NATS_MESSAGE_ID, format!("{}-{number}", bus.worker));
-                in_time(bus.nats.publish_with_headers(subject, headers, body)).await?;
+                in_time(bus.nats.publish_with_reply_and_headers(subject, reply, headers, body))
+                    .await?;
             }
             Ok(())
         });
     }
 }
 
-fn connection(bus: &Bus) -> u64 {
-    bus.nats.statistics().connects.load(Relaxed)
+/// Null unless it is JetStream's word of a success.
+fn fields(reply: &[u8]) -> Value {
+    serde_json::from_slice(reply)
+        .ok()
+        .filter(|it: &Value| it["error"].is_null())
+        .unwrap_or_default()
 }

@@ -50,11 +50,6 @@ impl Link {
         self.is_lapsed() || lock(&self.state).last_lapse_end > Some(then)
     }
 
-    /// Whether the server has had all that was published before this time.
-    pub fn has_echoed_since(&self, then: Instant) -> bool {
-        lock(&self.state).current_as_of > Some(then)
-    }
-
     pub fn send_echo(&self) {
         let mut state = lock(&self.state);
         if state.last_sent.is_none_or(|last| last.elapsed() >= ECHO_EVERY) && self.is_connected() {

@@ -23,7 +23,6 @@ pub(crate) use caller::{Caller, OTHER_ACCOUNT};
 pub(crate) use control::Replies;
 pub(crate) use folded::Folded;
 pub(crate) use history::Budget;
-pub(crate) use link::Link;
 use presence::Presence;
 use stream::Stream;
 pub(crate) use watch::Watch;
