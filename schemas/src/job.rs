@@ -53,6 +53,10 @@ pub struct Job {
     pub chat_template_kwargs: Option<Map<String, Value>>,
     /// Chat: go on with the last message, and do not open a new one.
     pub continue_final_message: Option<bool>,
+    /// Chat: open the assistant's turn after the last message. True unless set.
+    pub add_generation_prompt: Option<bool>,
+    /// Chat: read a special token's spelling in a message or a tool as that token, and not as text.
+    pub trust_special_tokens: Option<bool>,
     /// Chat: how many alternatives to report for each token.
     #[serde(default, deserialize_with = "whole")]
     pub top_logprobs: Option<i64>,

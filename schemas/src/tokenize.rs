@@ -64,7 +64,7 @@ impl Tokenize {
         };
         Ok(Self {
             add_special_tokens: switch("add_special_tokens")?,
-            add_generation_prompt: switch("add_generation_prompt")?,
+            add_generation_prompt: job.add_generation_prompt.take(),
             return_token_strs: switch("return_token_strs")?,
             count_only: switch("count_only")?,
             job,

@@ -36,7 +36,11 @@ pub(super) fn chat(
         return Err(invalid("tool_choice", problem));
     }
     let strict = tools::strict(&tools, is_forced || constraint.is_some())?;
-    let prompt = render(model, job, true, warnings)?;
+    if job.add_generation_prompt == Some(true) && job.continue_final_message == Some(true) {
+        let problem = "it opens a new turn, so it can't be combined with continue_final_message";
+        return Err(invalid("add_generation_prompt", problem));
+    }
+    let prompt = render(model, job, job.add_generation_prompt != Some(false), warnings)?;
 
     let may_call = !tools.is_empty() && choice != ToolChoice::None;
     if may_call && model.parsers.tools.is_none() {

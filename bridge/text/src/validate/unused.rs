@@ -75,7 +75,6 @@ const REFUSED: [&str; 48] = [
 /// For other fields of that sort, the one value that says what the worker does anyway.
 fn only_value(name: &str, job: &Job, kind: JobKind) -> Option<Value> {
     Some(match name {
-        "add_generation_prompt" => json!(job.continue_final_message != Some(true)),
         "add_special_tokens" => json!(kind == JobKind::Completion),
         "best_of" => json!(job.n.unwrap_or(1)),
         "function_call" => json!("none"),
@@ -128,6 +127,7 @@ fn check_kind(job: &Job, kind: JobKind) -> Result<(), JobError> {
             ("top_logprobs", job.top_logprobs.is_some_and(|count| count != 0)),
             ("reasoning_effort", job.reasoning_effort.is_some()),
             ("chat_template_kwargs", job.chat_template_kwargs.iter().flatten().next().is_some()),
+            ("add_generation_prompt", job.add_generation_prompt == Some(true)),
             ("continue_final_message", job.continue_final_message == Some(true)),
         ],
         _ => &[("prompt", job.prompt.is_some()), ("echo", job.echo == Some(true))],
