@@ -31,8 +31,9 @@ if [ -z "${IS_ISOLATED:-}" ]; then
       tools/bin/pip install --quiet uv==0.13.15
       "$here/$family/install.sh"
       env/bin/python -c 'import sys, huggingface_hub as hub
-hub.snapshot_download(sys.argv[1], local_dir="model", allow_patterns=["*.json", "model.safetensors"])' \
-        HuggingFaceTB/SmolLM2-135M-Instruct
+for name in sys.argv[2:]: hub.hf_hub_download(sys.argv[1], name, local_dir="model")' \
+        HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors \
+        {config,generation_config,special_tokens_map,tokenizer,tokenizer_config}.json
       touch installed
     )
   fi
