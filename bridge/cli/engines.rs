@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use inferry_engine::{Connected, Engines, Options, Protocol};
-use inferry_text::{FILE_NAMES, Files};
+use inferry_text::{FILE_NAMES, Files, TOKENIZER_FILES};
 
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -70,7 +70,8 @@ pub async fn tokenizer_files(engines: &Connected) -> anyhow::Result<Files> {
     let fetch = async {
         let zip = tokio::time::timeout(ARCHIVE_TIMEOUT, engines.tokenizer_archive()).await??;
         let files = inferry_files::from_archive(&zip, &FILE_NAMES)?;
-        ensure!(files.contains_key(FILE_NAMES[0]), "its archive has no {}", FILE_NAMES[0]);
+        let has_tokenizer = TOKENIZER_FILES.iter().any(|name| files.contains_key(*name));
+        ensure!(has_tokenizer, "its archive has no {}", TOKENIZER_FILES[0]);
         Ok(files)
     };
     let refusal = match fetch.await {

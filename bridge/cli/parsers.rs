@@ -16,4 +16,6 @@ pub struct Parsers {
 pub fn log(model: &Model) {
     let (tool_parser, reasoning_parser) = (model.tool_parser(), model.reasoning_parser());
     tracing::info!(%tool_parser, %reasoning_parser, "chose the parsers");
+    model.describe_formats().iter().for_each(|line| tracing::info!("{line}"));
+    model.template_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 }

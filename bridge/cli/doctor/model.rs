@@ -57,6 +57,8 @@ fn check_template(model: &Arc<Model>, report: &mut Report) -> bool {
     let (tools, reasoning) = (model.tool_parser(), model.reasoning_parser());
     let parsers = format!("the tool parser is {tools}, and the reasoning parser {reasoning}");
     report.pass("template", format!("it renders a chat; {parsers}"));
+    model.describe_formats().into_iter().for_each(|line| report.pass("format", line));
+    model.template_warnings().iter().for_each(|warning| report.warn("template", warning));
 
     let parameters = json!({"type": "object", "properties": {}});
     let function = json!({"name": "now", "description": "The time", "parameters": parameters});

@@ -8,6 +8,7 @@ mod deep;
 mod first_bytes;
 mod format;
 mod guide;
+mod learn;
 mod model;
 mod output;
 mod plan;
@@ -17,7 +18,7 @@ mod validate;
 
 pub use format::{reasoning_parser_names, tool_parser_names};
 pub use guide::Guide;
-pub use model::{FILE_NAMES, Files, LoadError, Model, ModelOptions};
+pub use model::{FILE_NAMES, Files, LoadError, Model, ModelOptions, TOKENIZER_FILES};
 pub use output::Choice;
 pub use output::StrictCalls;
 pub use plan::Plan;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::grammar::schema_of;
 use crate::validate::Tool;
 
-/// The schema of a call in [`ToolFormat::BARE`](super::ToolFormat::BARE) to one of `tools`.
+/// The schema of a call in [`LLAMA`](super::named::LLAMA) to one of `tools`.
 pub(crate) fn bare_call(tools: &[&Tool]) -> Constraint {
     let call = |(at, tool): (usize, &&Tool)| {
         let mut parameters = Value::Object(schema_of(tool));

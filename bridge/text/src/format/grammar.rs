@@ -1,21 +1,16 @@
 //! Structural tags, in XGrammar's format, that leave reasoning free and constrain the answer.
 
-use std::collections::BTreeSet;
-
 use inferry_generation::Constraint;
 use serde_json::{Map, Value, json};
 
+use super::arguments::{self, Arguments};
 use super::shapes::{
-    Shape, any_object, any_of, json_value, marker, optional, padding, regex, repeated, sequence,
-    tags, text, triggered,
+    Shape, any_object, any_of, any_text, json_value, marker, optional, padding, regex, repeated,
+    sequence, text, triggered, until,
 };
-use super::{Body, Ids, ToolFormat, harmony};
+use super::{Body, NAME, Object, ToolFormat, WORD, harmony, has_tag, pieces};
 use crate::split::{Opening, Syntax};
 use crate::validate::Tool;
-
-/// For the pythonic arguments of all tools. Each is many times the size of its schema, and repeats
-/// the definitions that it may refer to.
-const MAX_KEYWORDS_BYTES: usize = 8 << 20;
 
 pub(crate) struct Grammar<'a>(pub &'a Syntax);
 
@@ -23,25 +18,26 @@ impl Grammar<'_> {
     /// A whole turn: reasoning, if the model may, then one of `endings`.
     pub fn turn(&self, endings: Vec<Shape>) -> Constraint {
         let Syntax { reasoning, channels, opening, .. } = *self.0;
-        let ending = any_of(endings);
+        let (ending, lead) = (any_of(endings), self.0.framing.lead);
+        let gap = || sequence([padding(), text(lead)]);
         let format = match (reasoning, opening) {
             (Some(row), Opening::Fresh) if channels => {
                 let analysis = self.free_text(row.open, row.close);
                 sequence([optional(sequence([analysis, text(harmony::NEXT_MESSAGE)])), ending])
             }
             (Some(row), Opening::Fresh) => {
-                let thought = sequence([padding(), self.free_text(row.open, row.close), padding()]);
-                sequence([optional(thought), ending])
+                let thought = self.free_text(self.after_lead(row.open), row.close);
+                sequence([optional(sequence([padding(), thought, gap()])), ending])
             }
             // The answer may come at once, as it must on an engine that waits for the end of
             // reasoning by itself. Its first character tells it from a thought.
             (Some(row), Opening::Thinking) => {
                 let thought = sequence([regex(r"[^ \t\r\n{\[<◁]"), self.free_text("", row.close)]);
-                let closed = sequence([padding(), any_of([text(row.close), thought]), padding()]);
+                let closed = sequence([padding(), any_of([text(row.close), thought]), gap()]);
                 sequence([optional(closed), ending])
             }
             (Some(row), Opening::MidThought) => {
-                let next = if channels { text(harmony::NEXT_MESSAGE) } else { padding() };
+                let next = if channels { text(harmony::NEXT_MESSAGE) } else { gap() };
                 sequence([self.free_text("", row.close), next, ending])
             }
             _ => ending,
@@ -61,8 +57,13 @@ impl Grammar<'_> {
             Constraint::Choice(choices) => any_of(choices.iter().map(|choice| text(choice))),
             Constraint::StructuralTag(_) => return Err("structural tags don't nest".to_owned()),
         };
-        let needs_header = self.0.channels && self.0.opening != Opening::MidAnswer;
-        Ok(if needs_header { sequence([text(harmony::FINAL), answer]) } else { answer })
+        let [open, close] = self.0.framing.text;
+        Ok(match self.0.opening {
+            Opening::MidAnswer => answer,
+            _ if self.0.channels => sequence([text(harmony::FINAL), answer]),
+            _ if open.is_empty() => answer,
+            _ => sequence([text(self.after_lead(open)), answer, optional(text(close))]),
+        })
     }
 
     /// One call to any of `tools`, or more if `parallel`.
@@ -75,24 +76,29 @@ impl Grammar<'_> {
         if format.name == harmony::NAME {
             return Ok(self.message_to(tools, format));
         }
-        let call = sequence([text(format.call[0]), after_opener(format, tools)?]);
+        let opener = self.after_lead(format.call[0]);
+        let lead = &format.call[0][..format.call[0].len() - opener.len()];
+        let calls = series(format, lead, call(format, opener, tools)?, parallel);
+        let [open, close] = format.section.map(|it| marker(it, ""));
         // Without the padding, a newline after the last call would force one more.
-        let calls = series(format, call, parallel);
-        Ok(sequence([
-            padding(),
-            marker(format.section[0]),
-            calls,
-            marker(format.section[1]),
-            padding(),
-        ]))
+        Ok(sequence([padding(), open, calls, close, padding()]))
     }
 
     /// Any text, in which a call that opens must be to one of `tools`. `None` if no marker opens one.
-    pub fn free_calls(format: &ToolFormat, tools: &[&Tool]) -> Result<Option<Constraint>, String> {
-        let first_line = |marker: &'static str| {
-            let word =
-                marker.split(['\n', '\t']).next().map(str::trim).filter(|it| it.len() > 1)?;
-            Some((word, marker.split_once(word)?.1))
+    pub fn free_calls(
+        &self,
+        format: &ToolFormat,
+        tools: &[&Tool],
+    ) -> Result<Option<Constraint>, String> {
+        // A trigger has no wildcard, and no other part of a turn starts with it.
+        let split = |marker: &'static str| {
+            let Syntax { framing, reasoning, .. } = self.0;
+            let others = || framing.markers.iter().chain(reasoning.map(|it| &it.open));
+            let start = &marker[marker.rfind(NAME).map_or(0, |at| at + NAME.len())..];
+            let trigger = pieces(start).find(|it| {
+                has_tag(it) && !it.contains(WORD) && !others().any(|other| other.contains(it))
+            })?;
+            Some((trigger, start.split_once(trigger)?.1))
         };
         let shape = if format.name == harmony::NAME {
             let header = r"(<\|channel\|>commentary)? ?(<\|constrain\|>)? ?(json)?";
@@ -104,19 +110,15 @@ impl Grammar<'_> {
                     json_value(&schema_of(tool)),
                 ])
             };
-            triggered(&format!(" to={}", Ids::NAMESPACE), any_of(tools.iter().map(message)), "")
-        } else if let Some((trigger, rest)) = first_line(format.call[0]) {
-            triggered(trigger, sequence([text(rest), after_opener(format, tools)?]), "")
-        } else if let Some((trigger, rest)) = first_line(format.section[0]) {
-            let call = sequence([text(format.call[0]), after_opener(format, tools)?]);
+            triggered(&format!(" to={}", harmony::NAMESPACE), any_of(tools.iter().map(message)), "")
+        } else if let Some((trigger, rest)) = split(format.call[0]) {
+            triggered(trigger, call(format, rest, tools)?, "")
+        } else if let Some((trigger, rest)) = split(format.section[0]) {
+            let calls = series(format, "", call(format, format.call[0], tools)?, true);
             // XGrammar wants the end of a part that repeats named apart.
-            let (close, end) =
-                format.section[1].split_at(format.section[1].rfind('\t').map_or(0, |at| at + 1));
-            triggered(
-                trigger,
-                sequence([marker(rest), series(format, call, true), marker(close)]),
-                end,
-            )
+            let end = pieces(format.section[1]).last().unwrap_or_default();
+            let close = format.section[1].strip_suffix(end).unwrap_or_default();
+            triggered(trigger, sequence([marker(rest, ""), calls, marker(close, "")]), end)
         } else {
             return Ok(None);
         };
@@ -126,7 +128,7 @@ impl Grammar<'_> {
     /// A Harmony call, whose recipient may come before or after its channel.
     fn message_to(&self, tools: &[&Tool], format: &ToolFormat) -> Shape {
         let message = |tool: &&Tool| {
-            let to = format!(" to={}{}", Ids::NAMESPACE, tool.name);
+            let to = format!(" to={}{}", harmony::NAMESPACE, tool.name);
             let headers = [format!("{}{to}", harmony::COMMENTARY), to + harmony::COMMENTARY];
             let kind = any_of([" <|constrain|>json", " json"].map(text));
             let header = any_of(headers.iter().map(|header| text(header)));
@@ -141,8 +143,8 @@ impl Grammar<'_> {
     /// Anything that the scanner reads as reasoning to its end.
     fn free_text(&self, begin: &str, end: &str) -> Shape {
         let openers = self.0.dialects.iter().flat_map(|format| [format.section[0], format.call[0]]);
-        let mut excludes: Vec<_> = (openers.filter_map(|opener| opener.split_whitespace().next()))
-            .filter(|opener| opener.len() > 1)
+        let mut excludes: Vec<_> = (openers.filter_map(|opener| pieces(opener).next()))
+            .filter(|opener| has_tag(opener) && !opener.contains(NAME) && !end.contains(opener))
             .collect();
         if self.0.channels {
             excludes.extend([harmony::START, harmony::CHANNEL]);
@@ -150,27 +152,46 @@ impl Grammar<'_> {
         }
         excludes.sort_unstable();
         excludes.dedup();
-        let content = json!({"type": "any_text", "excludes": excludes});
-        json!({"type": "tag", "begin": begin, "content": content, "end": end}).into()
+        until(begin, any_text(&excludes), end)
+    }
+
+    /// The prompt has the lead of a turn's first part, so the others' go after what is before them.
+    fn after_lead(&self, marker: &'static str) -> &'static str {
+        marker.strip_prefix(self.0.framing.lead).unwrap_or(marker)
     }
 }
 
-/// One call, from the end of its opening marker.
-fn after_opener(format: &ToolFormat, tools: &[&Tool]) -> Result<Shape, String> {
-    let mut room = MAX_KEYWORDS_BYTES;
-    let bodies: Result<Vec<_>, _> = tools.iter().map(|it| body(format, it, &mut room)).collect();
-    let close = match format.body {
-        // XGrammar's tags may or may not end in a newline of their own.
-        Body::Tags(_) => sequence([padding(), text(format.call[1].trim_start())]),
-        _ => marker(format.call[1]),
+/// One call to any of `tools`, from `opener` on.
+fn call(format: &ToolFormat, opener: &str, tools: &[&Tool]) -> Result<Shape, String> {
+    let mut room = arguments::MAX_BYTES;
+    let mut to = |tool: &&Tool| {
+        let (name, root) = (tool.name, &Value::Object(schema_of(tool)));
+        let (spelt, mut close) = (|spelling| marker(spelling, name), format.call[1]);
+        let mut arguments = Arguments { root, room: &mut room };
+        let body = match &format.body {
+            Body::Object(Object { frame, .. }) => {
+                [spelt(frame[0]), json_value(root), spelt(frame[1])]
+            }
+            Body::Json { name_end } => [text(name), spelt(name_end), json_value(root)],
+            Body::Literal(literal) => {
+                let head = text(&[name, literal.brackets[0]].concat());
+                [head, arguments.literal(literal, root, 0)?, text(literal.brackets[1])]
+            }
+            Body::Tags(tags) => {
+                close = close.trim_start();
+                let head = sequence([text(name), spelt(tags.name_end.trim_end())]);
+                [head, padding(), arguments.tagged(tags)?]
+            }
+        };
+        Ok(sequence([spelt(opener), sequence(body), spelt(close)]))
     };
-    Ok(sequence([any_of(bodies?), close]))
+    tools.iter().map(&mut to).collect::<Result<Vec<_>, _>>().map(any_of)
 }
 
-fn series(format: &ToolFormat, call: Shape, parallel: bool) -> Shape {
+fn series(format: &ToolFormat, lead: &str, call: Shape, parallel: bool) -> Shape {
     let separator =
         if format.separator.trim().is_empty() { padding() } else { text(format.separator) };
-    let more = parallel.then(|| repeated(sequence([separator, call.clone()])));
+    let more = parallel.then(|| repeated(sequence([separator, text(lead), call.clone()])));
     sequence([call].into_iter().chain(more))
 }
 
@@ -178,78 +199,4 @@ pub(crate) fn schema_of(tool: &Tool) -> Map<String, Value> {
     let mut schema = tool.parameters.cloned().unwrap_or_default();
     schema.insert("type".to_owned(), "object".into());
     schema
-}
-
-fn body(format: &ToolFormat, tool: &Tool, room: &mut usize) -> Result<Shape, String> {
-    let (name, schema) = (tool.name, schema_of(tool));
-    Ok(match &format.body {
-        Body::Object { key } => {
-            let head = format!(r#"{{"name": "{name}", "{key}": "#);
-            sequence([text(&head), json_value(&schema), text("}")])
-        }
-        Body::Json { name_end } if format.ids == Ids::Numbered => {
-            let head = text(&format!("{}{name}:", Ids::NAMESPACE));
-            sequence([head, regex("[0-9]{1,6}"), text(name_end), json_value(&schema)])
-        }
-        Body::Json { name_end } => {
-            sequence([text(&format!("{name}{name_end}")), json_value(&schema)])
-        }
-        Body::Python => sequence([text(&format!("{name}(")), keywords(&schema, room)?, text(")")]),
-        Body::Tags(row) => {
-            let head = text(&format!("{name}{}", row.name_end.trim_end()));
-            sequence([head, padding(), tags(&schema, row.style)])
-        }
-    })
-}
-
-/// `a=1, b="x"`: the required arguments, then any others.
-fn keywords(schema: &Map<String, Value>, room: &mut usize) -> Result<Shape, String> {
-    let definitions =
-        schema.iter().filter(|(key, _)| matches!(key.as_str(), "$defs" | "definitions"));
-    let definitions: Map<_, _> =
-        definitions.map(|(key, value)| (key.clone(), value.clone())).collect();
-    let required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
-    let required: BTreeSet<_> = required.filter_map(Value::as_str).collect();
-
-    let (mut parts, mut others) = (Vec::new(), Vec::new());
-    for (key, property) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
-    {
-        let mut property = property.clone();
-        if property.to_string().contains("\"$ref\"")
-            && let Some(property) = property.as_object_mut()
-        {
-            property.extend(definitions.clone());
-        }
-        let argument = sequence([text(&format!("{key}=")), python_value(&property)]);
-        *room = (room.checked_sub(argument.bytes()))
-            .ok_or("the tools' parameters and `$defs` are too large to enforce in this format")?;
-        if required.contains(key.as_str()) {
-            parts.extend([text(if parts.is_empty() { "" } else { ", " }), argument]);
-        } else {
-            others.push(argument);
-        }
-    }
-    if others.is_empty() {
-        return Ok(sequence(parts));
-    }
-    let other = any_of(others);
-    let more = repeated(sequence([text(", "), other.clone()]));
-    Ok(if parts.is_empty() {
-        optional(sequence([other, more]))
-    } else {
-        sequence([sequence(parts), more])
-    })
-}
-
-/// JSON, which the scanner reads as it does Python. A plain string or bool may be Python's own.
-fn python_value(schema: &Value) -> Shape {
-    let is_note =
-        |key: &String| matches!(key.as_str(), "type" | "description" | "title" | "default");
-    let is_plain = schema.as_object().is_some_and(|keywords| keywords.keys().all(is_note));
-    let native = match schema["type"].as_str().filter(|_| is_plain) {
-        Some("string") => Some(regex(r"'([^'\\\n]|\\['\\nrt])*'")),
-        Some("boolean") => Some(regex("True|False")),
-        _ => None,
-    };
-    any_of(native.into_iter().chain([json_value(schema)]))
 }

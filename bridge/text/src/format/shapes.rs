@@ -3,7 +3,10 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::{NAME, WORD};
+
 pub(crate) const PADDING: &str = r"[ \n]{0,2}";
+const ANY_WORD: &str = "[0-9A-Za-z_]{1,32}";
 
 /// JSON text. As a tree it would take twenty times the room, for each copy of a caller's schema.
 #[derive(Clone, PartialEq)]
@@ -33,12 +36,13 @@ pub(super) fn text(value: &str) -> Shape {
     json!({"type": "const_string", "value": value}).into()
 }
 
-/// A format's marker, with its unusual whitespace allowed.
-pub(super) fn marker(spelling: &str) -> Shape {
-    match spelling.split_once('\t') {
-        Some((head, tail)) => sequence([text(head), padding(), text(tail)]),
-        None => text(spelling),
+/// A format's marker, in a call to `name` or an argument of that name.
+pub(super) fn marker(spelling: &str, name: &str) -> Shape {
+    let mut parts = Vec::new();
+    for part in spelling.split(WORD) {
+        parts.extend([regex(ANY_WORD), text(&part.replace(NAME, name))]);
     }
+    sequence(parts.into_iter().skip(1))
 }
 
 pub(super) fn regex(pattern: &str) -> Shape {
@@ -53,16 +57,19 @@ pub(super) fn json_value(schema: &impl Serialize) -> Shape {
     Shape(format!(r#"{{"type":"json_schema","json_schema":{}}}"#, to_json(schema)))
 }
 
-/// An object's members as tags, in one of XGrammar's styles.
-pub(super) fn tags(schema: &impl Serialize, style: &str) -> Shape {
-    let (schema, style) = (to_json(schema), to_json(&style));
-    Shape(format!(r#"{{"type":"json_schema","json_schema":{schema},"style":{style}}}"#))
+pub(super) fn any_text(excludes: &[&str]) -> Shape {
+    json!({"type": "any_text", "excludes": excludes}).into()
+}
+
+/// Text that fits `content`, which is [`any_text`] or a [`regex`], up to the first `end`.
+pub(super) fn until(begin: &str, content: Shape, end: &str) -> Shape {
+    let (begin, end) = (to_json(&begin), to_json(&end));
+    Shape(format!(r#"{{"type":"tag","begin":{begin},"content":{},"end":{end}}}"#, content.0))
 }
 
 /// Free text, in which each `trigger` must be followed by `content` and `end`.
 pub(super) fn triggered(trigger: &str, content: Shape, end: &str) -> Shape {
-    let (trigger, end) = (to_json(&trigger), to_json(&end));
-    let tag = format!(r#"{{"type":"tag","begin":{trigger},"content":{},"end":{end}}}"#, content.0);
+    let (Shape(tag), trigger) = (until(trigger, content, end), to_json(&trigger));
     Shape(format!(r#"{{"type":"triggered_tags","triggers":[{trigger}],"tags":[{tag}]}}"#))
 }
 

@@ -4,21 +4,11 @@
 //! text is one lexeme together with the marker that ends it.
 
 use regex_syntax::escape;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use crate::format::{PADDING, Tags};
-use crate::split::Types;
+use crate::format::PADDING;
 
 const ANYTHING: &str = "(?s:.*)";
-const SPACES: &str = r"/[ \t\n]/*";
-/// With more around it, the scanner would take `null` for a string.
-const MARGIN: &str = r"/[ \t\n]/{0,3}";
-/// Through `$ref` and `anyOf`, for one argument's forms.
-const MAX_FORMS: usize = 256;
-/// Each argument between tags repeats the definitions that it may refer to.
-const MAX_BYTES: usize = 16 << 20;
-
-type Object = Map<String, Value>;
 
 /// Like XGrammar, it then reads `oneOf` as `anyOf`.
 pub(super) fn with_options(mut schema: Value) -> Value {
@@ -64,14 +54,14 @@ impl Rules {
             "or" => each("elements")?.join(" | "),
             "optional" => format!("{}?", self.shape(&shape["content"])?),
             "star" => format!("{}*", self.shape(&shape["content"])?),
-            "json_schema" if text("style").is_empty() => json_value(shape["json_schema"].clone()),
-            "json_schema" => {
-                let row = Tags::of_style(text("style")).ok_or("an unknown style of tags")?;
-                self.arguments(shape["json_schema"].as_object().ok_or("no schema")?, row)?
-            }
+            "json_schema" => json_value(shape["json_schema"].clone()),
             "tag" => {
                 let excludes = list(&shape["content"]["excludes"]).iter().filter_map(Value::as_str);
-                let free = self.without(excludes.chain([text("end")]));
+                // The scanner ends it at the marker, with or without the whitespace before that.
+                let mut free = self.without(excludes.chain([text("end").trim_start()]));
+                if let Some(pattern) = shape["content"]["pattern"].as_str() {
+                    free = format!("{free} & {}", regex(pattern));
+                }
                 format!("{} {}", characters(text("begin")), self.then(&free, text("end")))
             }
             "triggered_tags" => {
@@ -95,89 +85,6 @@ impl Rules {
 
     fn then(&mut self, lexeme: &str, marker: &str) -> String {
         self.add("TEXT", &format!("({lexeme}) {}", json!(marker)))
-    }
-
-    /// An object's members as tags, in the schema's order.
-    fn arguments(&mut self, root: &Object, row: &Tags) -> Result<String, String> {
-        let required = root.get("required").map_or(&[][..], list);
-        let mut parts = vec![SPACES.to_owned()];
-        for (name, schema) in
-            root.get("properties").and_then(Value::as_object).into_iter().flatten()
-        {
-            let (mut forms, mut pending, mut visits) = (Vec::new(), vec![schema], 0..MAX_FORMS);
-            while let Some(schema) = pending.pop() {
-                visits.next().filter(|_| self.0.len() < MAX_BYTES).ok_or("too large a schema")?;
-                let target = schema["$ref"].as_str().and_then(|path| Types::resolve(path, root));
-                let others = list(&schema["anyOf"]).iter().chain(list(&schema["oneOf"]));
-                let count = pending.len();
-                pending.extend(others.chain(target));
-                if schema["type"] == "string" && schema["format"].is_string() {
-                    return Err("a string's `format` between tags".to_owned());
-                } else if pending.len() == count {
-                    forms.extend(self.values(schema, root, row));
-                }
-            }
-            let (key, forms) = (characters(&[row.key_open, name].concat()), forms.join(" | "));
-            let argument = self.add("rule", &format!("{key} ({forms}) {SPACES}"));
-            parts.push(if required.iter().any(|it| it == name) {
-                argument
-            } else {
-                argument + "?"
-            });
-        }
-        Ok(parts.join(" "))
-    }
-
-    /// The ways to write one value, each from the end of its key to the end of its closing tag.
-    fn values(&mut self, schema: &Value, root: &Object, row: &Tags) -> Vec<String> {
-        let opening = |marker: &str| {
-            Vec::from_iter(marker.split('\n').map(characters)).join(&format!(" {SPACES} "))
-        };
-        let json_open = if row.json_open.is_empty() { row.value_open } else { row.json_open };
-        let close = row.value_close.trim_start();
-        let edge = if close == row.value_close { "" } else { r"\n?" };
-        let listed = Vec::from_iter(list(&schema["enum"]).iter().chain(schema.get("const")));
-        let types = Vec::from_iter(list(&schema["type"]).iter().chain([&schema["type"]]));
-        let is_string = types.iter().any(|it| *it == "string")
-            || listed.iter().any(|it| it.is_string())
-            || (listed.is_empty() && schema["type"].is_null());
-
-        let mut forms = Vec::new();
-        if is_string {
-            let words = Vec::from_iter(listed.iter().filter_map(|it| it.as_str()).map(escape));
-            let (least, most) =
-                (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
-            let most = most.map_or(String::new(), |it| it.to_string());
-            // Or the newlines around the value would count toward its length.
-            let character = if least == 0 || edge.is_empty() { "(?s:.)" } else { r"[^\n]" };
-            let more = format!(r"{character}{{{least}}}(?s:.*)");
-            let patterns = [
-                Some(format!("(?s:.){{0,{most}}}")),
-                Some(more),
-                (!words.is_empty()).then(|| words.join("|")),
-                schema["pattern"]
-                    .as_str()
-                    .map(|it| it.trim_start_matches('^').trim_end_matches('$').to_owned()),
-            ];
-            let patterns =
-                patterns.iter().flatten().map(|it| regex(&format!("{edge}({it}){edge}")));
-            let all =
-                Vec::from_iter(patterns.chain([self.without([close].into_iter())])).join(" & ");
-            forms.push(format!("{} {}", opening(row.value_open), self.then(&all, close)));
-        }
-        if !is_string || types.len() > 2 || listed.iter().any(|it| !it.is_string()) {
-            let mut schema = schema.as_object().cloned().unwrap_or_default();
-            let definitions =
-                root.iter().filter(|(key, _)| matches!(&***key, "$defs" | "definitions"));
-            schema.extend(definitions.map(|(key, value)| (key.clone(), value.clone())));
-            let value = self.add("rule", &json_value(schema.into()));
-            forms.push(format!(
-                "{} {MARGIN} {value} {MARGIN} {}",
-                opening(json_open),
-                characters(close)
-            ));
-        }
-        forms
     }
 }
 

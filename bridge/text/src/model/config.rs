@@ -1,9 +1,10 @@
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Files, LoadError, TOOL_TEMPLATE_FILE};
+use super::{Files, LoadError, TOKENIZER_FILES, TOOL_TEMPLATE_FILE, ranks};
 use crate::validate::{Knobs, KnobsAsked};
 
 /// The names under which a chat template finds special tokens.
@@ -19,6 +20,9 @@ pub(super) struct Config {
     pub eos_ids: Vec<u32>,
     pub vocab_size: Option<u32>,
     pub defaults: Knobs,
+    pub model_type: String,
+    /// For a tokenizer's file that does not name them.
+    added_tokens: Value,
 }
 
 impl Config {
@@ -28,6 +32,10 @@ impl Config {
         let generation = json(files, "generation_config.json")?;
         let model = json(files, "config.json")?;
 
+        // A `tekken.json` may come with no other file.
+        let [usual, _, tekken] = TOKENIZER_FILES.map(|name| files.contains_key(name));
+        let implied = serde_json::json!({"bos_token": "<s>", "eos_token": "</s>"});
+        let token_map = if token_map.is_null() && tekken && !usual { implied } else { token_map };
         let special_tokens = SPECIAL_TOKEN_NAMES
             .into_iter()
             .filter_map(|name| {
@@ -61,7 +69,39 @@ impl Config {
             .unwrap_or_default();
         let defaults = asked.over(Knobs::OPENAI).map_err(|error| unusable(error.message))?;
 
-        Ok(Self { special_tokens, chat_template, tool_template, eos_ids, vocab_size, defaults })
+        Ok(Self {
+            special_tokens,
+            chat_template,
+            tool_template,
+            eos_ids,
+            vocab_size,
+            defaults,
+            model_type: model["model_type"].as_str().unwrap_or_default().to_owned(),
+            added_tokens: tokenizer["added_tokens_decoder"].clone(),
+        })
+    }
+
+    /// The model's tokenizer as a `tokenizer.json`, and its version if it is Mistral's.
+    pub fn tokenizer<'a>(
+        &self,
+        files: &'a Files,
+    ) -> Result<(Cow<'a, [u8]>, Option<String>), LoadError> {
+        let [usual, tiktoken, tekken] = TOKENIZER_FILES;
+        if let Some(json) = files.get(usual) {
+            Ok((json.into(), None))
+        } else if let Some(file) = files.get(tiktoken) {
+            let json = ranks::from_tiktoken(text(file, tiktoken)?, &self.added_tokens);
+            Ok((json.map_err(|problem| LoadError::new(tiktoken, problem))?.into(), None))
+        } else if let Some(file) = files.get(tekken) {
+            let (json, version) =
+                ranks::from_tekken(text(file, tekken)?).map_err(|it| LoadError::new(tekken, it))?;
+            Ok((json.into(), Some(version)))
+        } else {
+            let problem = format!(
+                "not found, nor {tiktoken} or {tekken}; transformers' `save_pretrained` writes it"
+            );
+            Err(LoadError::new(usual, problem))
+        }
     }
 }
 

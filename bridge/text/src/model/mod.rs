@@ -1,6 +1,9 @@
 //! What a worker knows about its model, read once at start.
 
+mod builtin;
+mod chat;
 mod config;
+mod ranks;
 mod spelling;
 mod tokenizer;
 mod vocabulary;
@@ -11,19 +14,24 @@ use inferry_generation::{EngineInfo, Weights};
 use inferry_schemas::TokenizerInfo;
 use sha2::{Digest, Sha256};
 
-use crate::format::{Parsers, harmony};
+use crate::format::harmony;
 use crate::guide::Grammars;
-use crate::template::Templates;
 use crate::validate::Knobs;
+use chat::{Chat, ChatFiles};
 use config::Config;
 pub(crate) use tokenizer::Tokenizer;
 pub(crate) use vocabulary::{Piece, Vocabulary};
 
 const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
-/// The files that [`Model::load`] reads. Only the first must exist.
-pub const FILE_NAMES: [&str; 8] = [
-    "tokenizer.json",
+/// A model needs one of these, and the first that it has is read.
+pub const TOKENIZER_FILES: [&str; 3] = ["tokenizer.json", "tiktoken.model", "tekken.json"];
+
+/// The files that [`Model::load`] reads.
+pub const FILE_NAMES: [&str; 12] = [
+    TOKENIZER_FILES[0],
+    TOKENIZER_FILES[1],
+    TOKENIZER_FILES[2],
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -31,6 +39,8 @@ pub const FILE_NAMES: [&str; 8] = [
     TOOL_TEMPLATE_FILE,
     "generation_config.json",
     "config.json",
+    builtin::DEEPSEEK_SCRIPTS[0],
+    builtin::DEEPSEEK_SCRIPTS[1],
 ];
 
 /// File contents by name.
@@ -77,8 +87,7 @@ pub struct Model {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) tokenizer_info: TokenizerInfo,
     pub(crate) vocabulary: Vocabulary,
-    pub(crate) templates: Option<Templates>,
-    pub(crate) parsers: Parsers,
+    pub(crate) chat: Chat,
     pub(crate) logits_size: Option<u32>,
     pub(crate) eos_ids: BTreeSet<u32>,
     pub(crate) defaults: Knobs,
@@ -91,30 +100,45 @@ impl Model {
         options: ModelOptions,
         engine: EngineInfo,
     ) -> Result<Self, LoadError> {
-        let tokenizer_json = files.get("tokenizer.json").ok_or_else(|| {
-            LoadError::new("tokenizer.json", "not found; transformers' `save_pretrained` writes it")
-        })?;
-        let (tokenizer, listing) = Tokenizer::from_json(tokenizer_json)?;
         let config = Config::read(files)?;
+        let (tokenizer_json, tekken_version) = config.tokenizer(files)?;
+        let (tokenizer, listing) = Tokenizer::from_json(&tokenizer_json)?;
+        let added = listing.entries.iter().filter(|entry| entry.added);
+        let added = Vec::from_iter(added.map(|entry| (entry.spelling.clone(), entry.special)));
         let known_size = engine.vocab_size.or(config.vocab_size);
         let vocabulary = Vocabulary::new(listing, known_size)?;
 
-        let (source, tool_source) = match options.chat_template {
+        let (mut source, tool_source) = match options.chat_template.clone() {
             Some(source) => (Some(source), None),
             None => (config.chat_template, config.tool_template),
         };
-        let templates =
-            Templates::new(source.as_deref(), tool_source.as_deref(), &config.special_tokens)?;
-        let detected = Parsers::detect(templates.as_ref().map_or("", Templates::evidence));
-        let parsers = detected
-            .overridden(options.tool_parser.as_deref(), options.reasoning_parser.as_deref())?;
+        let builtin = match (source.as_ref().or(tool_source.as_ref()), &tekken_version) {
+            (Some(_), _) => None,
+            (None, Some(version)) => Some(builtin::mistral(version)),
+            (None, None) => builtin::deepseek(&config.model_type, files),
+        };
+        source = source.or(builtin.as_ref().map(|it| it.source.to_owned()));
 
-        let turn_ends = harmony::TURN_ENDS.into_iter().filter(|_| parsers.has_channels());
-        let eos_names = turn_ends.chain(config.special_tokens.get("eos_token").map(String::as_str));
-        let eos_ids = (config.eos_ids.iter().chain(&engine.eos_token_ids).copied())
-            .chain(eos_names.filter_map(|text| tokenizer.id(text)))
-            .filter(|&id| vocabulary.is_engine_id(id))
-            .collect();
+        let eos_token = config.special_tokens.get("eos_token").and_then(|it| tokenizer.id(it));
+        let mut eos_ids =
+            BTreeSet::from_iter(config.eos_ids.iter().chain(&engine.eos_token_ids).copied());
+        eos_ids.extend(eos_token);
+        let spelling = |id: &u32| str::from_utf8(&vocabulary.sampled(*id).ok()?.bytes).ok();
+        let chat_files = ChatFiles {
+            sources: [source.as_deref(), tool_source.as_deref()],
+            builtin,
+            constants: config.special_tokens.clone(),
+            added,
+            turn_ends: eos_ids
+                .iter()
+                .filter_map(spelling)
+                .filter(|it| it.trim().len() > 1)
+                .collect(),
+        };
+        let chat = Chat::new(chat_files, &options)?;
+        let turn_ends = harmony::TURN_ENDS.into_iter().filter(|_| chat.parsers.has_channels());
+        eos_ids.extend(turn_ends.filter_map(|text| tokenizer.id(text)));
+        eos_ids.retain(|&id| vocabulary.is_engine_id(id));
 
         let Weights { checkpoint, version, adapter } = &engine.weights;
         let loaded = checkpoint.iter().chain(adapter.as_ref().map(|(_, path)| path));
@@ -123,11 +147,10 @@ impl Model {
         let revision = options.revision.or(version.clone());
         let settings = [&source, &revision].map(|text| text.as_deref().unwrap_or_default());
         // Other parsers would read the same ids as another answer.
-        let overrides = parsers.names().into_iter().filter(|_| parsers.names() != detected.names());
+        let overrides = chat.overrides.into_iter().flatten();
         let texts = (settings.into_iter().chain(tool_source.as_deref()).chain(overrides))
             .chain(config.special_tokens.values().map(String::as_str));
-        let older =
-            fingerprint(std::iter::once(tokenizer_json.as_slice()).chain(texts.map(str::as_bytes)));
+        let older = fingerprint(std::iter::once(&*tokenizer_json).chain(texts.map(str::as_bytes)));
         let fingerprint = match loaded.is_empty() {
             true => older.clone(),
             false => fingerprint([&older].into_iter().chain(loaded).map(String::as_bytes)),
@@ -147,8 +170,7 @@ impl Model {
             tokenizer,
             tokenizer_info,
             vocabulary,
-            templates,
-            parsers,
+            chat,
             eos_ids,
             defaults: config.defaults,
             grammars: Grammars::new(),
@@ -194,17 +216,27 @@ impl Model {
     }
 
     pub fn has_chat_template(&self) -> bool {
-        self.templates.is_some()
+        self.chat.templates.is_some()
     }
 
     /// The name of the format in which tool calls are read, or `none`.
     pub fn tool_parser(&self) -> &'static str {
-        self.parsers.names()[0]
+        self.chat.parsers.names()[0]
     }
 
     /// The name of the format in which reasoning is read, or `none`.
     pub fn reasoning_parser(&self) -> &'static str {
-        self.parsers.names()[1]
+        self.chat.parsers.names()[1]
+    }
+
+    /// The markers that are read in its answers, a line for each kind.
+    pub fn describe_formats(&self) -> Vec<String> {
+        self.chat.describe()
+    }
+
+    /// What is amiss with its chat template.
+    pub fn template_warnings(&self) -> &[String] {
+        &self.chat.warnings
     }
 }
 

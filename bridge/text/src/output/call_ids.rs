@@ -9,6 +9,11 @@ pub(crate) struct CallIds {
     pub short: bool,
 }
 
+/// Nine letters and digits that follow from `text`.
+pub(crate) fn short_id(text: &str) -> String {
+    CallIds { job_id: text.to_owned(), short: true }.of(0, 0)
+}
+
 impl CallIds {
     pub(super) fn of(&self, choice: u32, position: u32) -> String {
         let hash = Sha256::new()

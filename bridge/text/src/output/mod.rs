@@ -12,7 +12,7 @@ mod strict;
 
 use std::collections::BTreeSet;
 
-pub(crate) use call_ids::CallIds;
+pub(crate) use call_ids::{CallIds, short_id};
 pub use choice::Choice;
 pub(crate) use echo::decode;
 pub(crate) use stops::StopString;

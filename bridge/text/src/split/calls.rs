@@ -1,52 +1,83 @@
 //! The scanner inside a call.
 
+use super::draft::Draft;
 use super::edges::Action;
 use super::object::{CallObject, Progress};
 use super::python::Python;
 use super::reader::Reader;
 use super::scanner::{Phase, Scanner};
 use super::tags::Tagged;
-use super::{MAX_HELD_BYTES, MAX_NAME_BYTES, is_name_character};
-use crate::format::{Body, Ids, ToolFormat};
+use super::{Keys, MAX_HELD_BYTES, MAX_NAME_BYTES, is_name_character};
+use crate::format::{Body, ToolFormat, has_tag, pieces};
 
 /// What may be a call, until its name is whole.
 pub(super) struct Unproven {
     /// All of it, to give back if it is none.
     text: String,
     pub in_reasoning: bool,
+    /// The reasoning was the model's, and not just opened for it.
+    follows_thought: bool,
 }
 
 impl Scanner<'_> {
+    /// Whether a marker that has been found counts, with `ahead` after it.
+    pub(super) fn applies(&self, action: Action, ahead: &str) -> bool {
+        match (action, &self.reader) {
+            (Action::OpenListedKey, Some(Reader::Tagged(tagged))) => {
+                let mut words = ahead.trim_start().split(|it| !is_name_character(it));
+                let key = words.next().unwrap_or_default();
+                tagged.lacks(|listed| listed == key)
+            }
+            (Action::EndNameAndKey, _) => self.name_before_key().is_some(),
+            _ => true,
+        }
+    }
+
+    /// Where a word that is a tool's name and one of its keys divides.
+    fn name_before_key(&self) -> Option<usize> {
+        let mut tools = self.syntax.tools.iter();
+        let fits = |name, keys: &Keys| {
+            self.word.strip_prefix(name).is_some_and(|key: &str| keys.contains_key(key.trim()))
+        };
+        tools.find(|(name, keys)| fits(name.as_str(), keys)).map(|(name, _)| name.len())
+    }
+
     pub(super) fn act_in_call(&mut self, action: Action, marker: &str) -> bool {
+        let at = matches!(action, Action::EndNameAndKey).then(|| self.name_before_key()).flatten();
+        let key = at.map(|at| self.word.split_off(at));
         if self.phase == Phase::Name && !self.commit_named() {
             return false;
         }
+        self.owed.retain(|owed| !marker.contains(owed));
         match (action, &mut self.reader) {
             (Action::OpenSection(format), _) => {
                 self.suspect_call(format, marker);
                 self.enter(Phase::Between);
             }
             (Action::OpenCall(format), _) => self.open_call(format, marker),
-            (Action::NextCall(format), _) => {
-                let opener = format.call[0].split_whitespace().next().unwrap_or_default();
-                self.open_call(format, &marker[marker.rfind(opener).unwrap_or(0)..]);
-            }
             (Action::CloseCall | Action::CloseSection, _) => {
                 self.end_call(false);
                 let is_call = matches!(action, Action::CloseCall);
-                let closer = if is_call { self.format.call[1] } else { self.format.section[1] };
-                self.owed.retain(|owed| *owed != closer);
                 self.cross(if is_call { Phase::Between } else { Phase::Text });
             }
-            (Action::OpenId, _) => self.enter(Phase::Id),
+            (Action::EndNameAndKey, _) => {
+                self.word = key.unwrap_or_default();
+                self.enter(Phase::Key);
+            }
+            (Action::Quote, Some(Reader::Python(python))) => {
+                let is_open = python.toggle_raw_string();
+                self.parts.arguments(&python.take());
+                self.enter(if is_open { Phase::Quoted } else { Phase::Arguments });
+            }
             (Action::EndName, Some(Reader::Tagged(_))) => self.enter(Phase::Keys),
             (Action::EndName, _) => self.enter(Phase::Arguments),
-            (Action::OpenKey, Some(Reader::Tagged(tagged))) => {
+            (Action::OpenKey | Action::OpenListedKey, Some(Reader::Tagged(tagged))) => {
+                self.word.clear();
                 tagged.end_value(&mut self.parts);
                 self.enter(Phase::Key);
             }
             (Action::OpenValue { is_json }, Some(Reader::Tagged(tagged))) => {
-                tagged.start_value(std::mem::take(&mut self.word).trim(), is_json, &mut self.parts);
+                tagged.start_value(&std::mem::take(&mut self.word), is_json, &mut self.parts);
                 self.enter(Phase::Value);
             }
             _ => {}
@@ -57,9 +88,8 @@ impl Scanner<'_> {
     pub(super) fn open_call(&mut self, format: &'static ToolFormat, marker: &str) {
         self.suspect_call(format, marker);
         self.word.clear();
-        if let Body::Object { .. } = format.body {
-            let writes_ids = matches!(format.ids, Ids::Short(_));
-            self.reader = Some(Reader::Object(CallObject::new(writes_ids)));
+        if let Body::Object(object) = &format.body {
+            self.reader = Some(Reader::Object(CallObject::new(object, format.short_ids)));
             self.enter(Phase::Object);
         } else {
             self.enter(Phase::Name);
@@ -69,8 +99,8 @@ impl Scanner<'_> {
     fn suspect_call(&mut self, format: &'static ToolFormat, marker: &str) {
         self.end_call(false);
         self.format = format;
-        let in_reasoning = self.is_reasoning();
-        let fresh = || Unproven { text: String::new(), in_reasoning };
+        let (in_reasoning, follows_thought) = (self.is_reasoning(), self.phase == Phase::Reasoning);
+        let fresh = || Unproven { text: String::new(), in_reasoning, follows_thought };
         self.unproven.get_or_insert_with(fresh).text.push_str(marker);
     }
 
@@ -95,19 +125,28 @@ impl Scanner<'_> {
                 return false;
             }
             (Phase::Name, _) => return self.read_name(character),
-            (Phase::Id, _) if character.is_alphanumeric() => {}
+            (Phase::Keys, Some(Reader::Tagged(it)))
+                if it.lacks(|key| key.starts_with(character)) =>
+            {
+                self.enter(Phase::Key);
+                return false;
+            }
+            (Phase::Key, Some(Reader::Tagged(tagged)))
+                if character == '\n' && tagged.is_unclosed_key(&self.word) =>
+            {
+                self.act_in_call(Action::OpenValue { is_json: false }, "");
+                return false;
+            }
             (Phase::Key, _) if self.word.len() < MAX_NAME_BYTES => self.word.push(character),
             (Phase::Value, Some(Reader::Tagged(tagged))) => tagged.push(character, &mut self.parts),
-            (Phase::Arguments | Phase::Message, Some(Reader::Json(nesting))) => {
-                if self.parts.has_arguments || !is_space {
-                    self.parts.arguments(character.encode_utf8(&mut [0; 4]));
-                    // A message's body need not be JSON, so only its marker ends it.
-                    is_over = nesting.push(character) && self.phase == Phase::Arguments;
-                }
+            (Phase::Arguments | Phase::Message, Some(Reader::Json(json))) => {
+                // A message's body need not be JSON, so only its marker ends it.
+                is_over = json.push(character) && self.phase == Phase::Arguments;
+                self.parts.arguments(json.ready.drain(..).as_str());
             }
-            (Phase::Arguments, Some(Reader::Python(python))) => {
+            (Phase::Arguments | Phase::Quoted, Some(Reader::Python(python))) => {
                 is_over = python.push(character);
-                self.parts.arguments(python.json.drain(..).as_str());
+                self.parts.arguments(&python.take());
             }
             (Phase::Object, Some(Reader::Object(object))) => {
                 match object.push(character, &mut self.parts) {
@@ -135,12 +174,13 @@ impl Scanner<'_> {
         let has_ended = self.word.ends_with(' ');
         match &self.format.body {
             _ if character.is_whitespace() && self.word.is_empty() => {}
-            Body::Tags(tags) if tags.name_end.is_empty() && character == '\n' => {
+            Body::Tags(tags) if tags.name_end.trim().is_empty() && character == '\n' => {
                 if self.commit_named() {
                     self.enter(Phase::Keys);
                 }
                 return false;
             }
+            Body::Tags(tags) if character == '"' && !tags.name_end.trim().is_empty() => {}
             Body::Json { .. } if character == '{' => {
                 if self.commit_named() {
                     self.enter(Phase::Arguments);
@@ -162,16 +202,12 @@ impl Scanner<'_> {
     /// Makes a call of the name that has been read, or else gives it back.
     fn commit_named(&mut self) -> bool {
         let word = std::mem::take(&mut self.word);
-        let mut name = word.trim_end();
-        if self.format.ids == Ids::Numbered {
-            name = name.strip_prefix(Ids::NAMESPACE).unwrap_or(name);
-            name = name.rsplit_once(':').map_or(name, |(name, _position)| name);
-        }
+        let name = word.trim_end();
         if !self.commit(name) {
             return self.leave_call();
         }
         self.reader = Some(match &self.format.body {
-            Body::Python => Reader::Python(Python::in_call()),
+            Body::Literal(_) => Reader::Python(Python::in_call(self.syntax.tools.get(name))),
             Body::Tags(tags) => Reader::Tagged(Tagged::new(tags, self.syntax.tools.get(name))),
             _ => Reader::json(),
         });
@@ -183,22 +219,25 @@ impl Scanner<'_> {
         if is_foreign || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
             return false;
         }
-        let in_reasoning = self.unproven.take().is_some_and(|call| call.in_reasoning);
-        let reasoning = self.syntax.reasoning.filter(|_| in_reasoning && !self.syntax.channels);
-        let closers = [self.format.call[1], self.format.section[1]];
-        for closer in closers.into_iter().chain(reasoning.map(|format| format.close)) {
-            if closer.len() > 1 && !self.owed.contains(&closer) {
+        let call = self.unproven.take().filter(|call| call.in_reasoning && !self.syntax.channels);
+        let reasoning = self.syntax.reasoning.filter(|_| call.is_some());
+        if let Some(call) = call.filter(|call| call.follows_thought) {
+            self.draft = Some(Draft::new(self.padding.clone() + &call.text, &self.parts));
+        }
+        let closers = [self.format.call[1], self.format.section[1]].into_iter().flat_map(pieces);
+        for closer in closers.filter(|it| has_tag(it)).chain(reasoning.map(|format| format.close)) {
+            if !self.owed.contains(&closer) {
                 self.owed.push(closer);
             }
         }
         self.padding.clear();
-        self.after_marker = true;
+        (self.after_marker, self.lead) = (true, 0);
         self.parts.call(name);
         true
     }
 
     /// What comes next does not fit the format. Always false, since that is still to be read.
-    fn leave_call(&mut self) -> bool {
+    pub(super) fn leave_call(&mut self) -> bool {
         if !self.give_up_call() {
             self.end_call(false);
             self.enter(Phase::Text);
@@ -209,7 +248,7 @@ impl Scanner<'_> {
 
     /// Gives back a call that has no name yet, if there is one.
     pub(super) fn give_up_call(&mut self) -> bool {
-        let Some(Unproven { text, in_reasoning }) = self.unproven.take() else { return false };
+        let Some(Unproven { text, in_reasoning, .. }) = self.unproven.take() else { return false };
         self.reader = None;
         self.word.clear();
         self.enter(if in_reasoning { Phase::Reasoning } else { Phase::Text });
@@ -230,7 +269,7 @@ impl Scanner<'_> {
         let is_framing = match (self.phase, &self.format.body) {
             (Phase::Start | Phase::Opened | Phase::Reasoning | Phase::Text, _) => false,
             (Phase::Value, Body::Tags(tags)) => {
-                let mut closers = self.format.inner_closer().into_iter().chain([tags.value_close]);
+                let mut closers = pieces(self.format.call[1]).chain([tags.value_close]);
                 is_cut || closers.any(|closer| rest.starts_with(closer.trim()))
             }
             _ => self.unproven.is_none(),

@@ -3,7 +3,7 @@
 use super::marker::{Marker, Match};
 use super::scanner::{Phase, Scanner};
 use crate::first_bytes::FirstBytes;
-use crate::format::{Body, Ids, ToolFormat, harmony};
+use crate::format::{Body, ToolFormat, harmony, has_tag, pieces};
 
 #[derive(Clone, Copy)]
 pub(super) enum Action {
@@ -17,17 +17,17 @@ pub(super) enum Action {
     CloseSection,
     OpenCall(&'static ToolFormat),
     CloseCall,
-    /// What closes one call, though a tag is missing, together with what opens the next.
-    NextCall(&'static ToolFormat),
-    Separate,
     EndName,
-    OpenId,
+    /// The end of a key that nothing has set apart from the name.
+    EndNameAndKey,
+    Quote,
     OpenKey,
+    OpenListedKey,
     OpenValue {
         is_json: bool,
     },
-    /// A closing marker that comes late, after what it closes has ended some other way.
-    Settle(&'static str),
+    /// A marker that changes nothing: a separator, a frame, or one that is late or repeated.
+    Skip,
 }
 
 impl Action {
@@ -64,11 +64,11 @@ impl Edges {
             return Found::Nothing;
         }
         let (mut found, mut longest) = (Found::Nothing, 0);
-        for &(marker, action) in &self.list {
+        for (marker, action) in &self.list {
             match marker.at_start_of(text) {
                 Match::Maybe if !is_all => return Found::Undecided,
-                Match::Yes(length) if length > longest => {
-                    (found, longest) = (Found::Marker(length, action), length);
+                Match::Yes(taken, length) if length > longest => {
+                    (found, longest) = (Found::Marker(taken, *action), length);
                 }
                 _ => {}
             }
@@ -83,37 +83,40 @@ impl Edges {
         })
     }
 
-    fn add(&mut self, marker: &'static str, action: Action) {
-        self.add_run([marker, "", ""], action);
-    }
-
-    fn add_run(&mut self, parts: [&'static str; 3], action: Action) {
-        if let Some(byte) = Marker(parts).first_byte() {
+    /// Of two that match as much, the earlier counts.
+    pub(super) fn add(&mut self, parts: &[&'static str], action: Action) {
+        let marker = Marker::new(parts);
+        if let Some(byte) = marker.first_byte() {
             self.first_bytes = self.first_bytes.with(byte);
-            self.list.push((Marker(parts), action));
+            self.list.push((marker, action));
         }
     }
 
-    /// A lone bracket opens a call only where an answer starts.
-    fn add_openers(&mut self, dialects: &[&'static ToolFormat], at_start: bool) {
-        for &format in dialects {
-            if at_start || format.section[0].len() > 1 {
-                self.add(format.section[0], Action::OpenSection(format));
+    /// Also with its first tag twice.
+    fn add_opener(&mut self, opener: &'static str, action: Action) {
+        self.add(&[opener], action);
+        if let Some(first) = pieces(opener).next().filter(|first| has_tag(first)) {
+            self.add(&[first, opener], action);
+        }
+    }
+
+    /// Mere punctuation opens a call only where an answer starts, or within its section.
+    fn add_openers(&mut self, dialects: &'static [ToolFormat], at_start: bool) {
+        for format in dialects {
+            let [section, call] = [format.section[0], format.call[0]];
+            if at_start || section.len() > 1 {
+                self.add_opener(section, Action::OpenSection(format));
             }
-            self.add(format.call[0], Action::OpenCall(format));
-        }
-    }
-
-    fn add_next_calls(&mut self, closers: [&'static str; 2], dialects: &[&'static ToolFormat]) {
-        for &format in dialects {
-            self.add_run([closers[0], closers[1], format.call[0]], Action::NextCall(format));
+            if has_tag(call) || (section.is_empty() && (at_start || call.len() > 2)) {
+                self.add_opener(call, Action::OpenCall(format));
+            }
         }
     }
 
     fn add_message_ends(&mut self) {
-        self.add(harmony::END, Action::CloseMessage);
+        self.add(&[harmony::END], Action::CloseMessage);
         for end in harmony::TURN_ENDS {
-            self.add(end, Action::EndTurn);
+            self.add(&[end], Action::EndTurn);
         }
     }
 }
@@ -126,7 +129,7 @@ impl Scanner<'_> {
         edges.first_bytes = FirstBytes::default();
         match phase {
             Phase::Header => {
-                edges.add(harmony::MESSAGE, Action::CloseHeader);
+                edges.add(&[harmony::MESSAGE], Action::CloseHeader);
                 edges.add_message_ends();
             }
             Phase::Start | Phase::Opened | Phase::Reasoning | Phase::Text => {
@@ -140,86 +143,97 @@ impl Scanner<'_> {
     fn prose_edges(&self, edges: &mut Edges) {
         if self.syntax.channels {
             edges.add_message_ends();
-            edges.add(harmony::START, Action::OpenHeader);
-            edges.add(harmony::CHANNEL, Action::OpenHeader);
-        } else if let Some(format) = self.syntax.reasoning {
-            if self.may_think && matches!(self.phase, Phase::Start | Phase::Opened) {
-                edges.add(format.open, Action::OpenReasoning);
-            }
-            if self.is_reasoning() {
-                edges.add(format.close, Action::CloseReasoning);
-            }
+            edges.add(&[harmony::START], Action::OpenHeader);
+            edges.add(&[harmony::CHANNEL], Action::OpenHeader);
+        } else {
+            self.turn_edges(edges);
         }
         // Within a constrained answer, a marker can only be part of a string.
         if !(self.syntax.constrains_answer && self.phase == Phase::Text) {
-            edges.add_openers(&self.syntax.dialects, self.phase == Phase::Start);
+            edges.add_openers(self.syntax.dialects, self.phase == Phase::Start);
         }
-        for &marker in &self.owed {
-            edges.add(marker, Action::Settle(marker));
+        self.owed.iter().for_each(|closer| edges.add(&[closer], Action::Skip));
+    }
+
+    /// The markers of reasoning and of text, which count outside any call.
+    fn turn_edges(&self, edges: &mut Edges) {
+        let frames = self.syntax.framing.markers;
+        if let Some(format) = self.syntax.reasoning {
+            let at_start = matches!(self.phase, Phase::Start | Phase::Opened);
+            // Where text has markers of its own, it is plain which part is which, in any order.
+            if (self.may_think && at_start) || !(frames.is_empty() || self.is_reasoning()) {
+                edges.add(&[format.open], Action::OpenReasoning);
+            }
+            if at_start || self.is_reasoning() || self.owed.contains(&format.close) {
+                edges.add(&[format.close], Action::CloseReasoning);
+            }
+        }
+        if !self.is_reasoning() {
+            frames.iter().for_each(|frame| edges.add(&[frame], Action::Skip));
         }
     }
 
     fn call_edges(&self, edges: &mut Edges) {
-        let ToolFormat { section, call, separator, body, ids, .. } = self.format;
+        let ToolFormat { section, call, separator, body, .. } = self.format;
+        let dialects = self.syntax.dialects;
         if self.syntax.channels && self.unproven.is_none() {
             edges.add_message_ends();
         }
         match (self.phase, body) {
             (Phase::Message, _) => {}
             (Phase::Between, _) if self.unproven.is_some() => {
-                for &format in self.syntax.dialects.iter().filter(|row| row.section == *section) {
-                    edges.add(format.call[0], Action::OpenCall(format));
+                for format in dialects.iter().filter(|row| row.section[1] == section[1]) {
+                    edges.add_opener(format.call[0], Action::OpenCall(format));
                 }
             }
             (Phase::Between, _) => {
-                edges.add(call[1], Action::CloseCall);
-                edges.add(separator, Action::Separate);
-                edges.add(section[1], Action::CloseSection);
-                edges.add_openers(&self.syntax.dialects, false);
+                self.closer_edges(edges, true);
+                edges.add(&[separator], Action::Skip);
+                edges.add(&[call[0]], Action::OpenCall(self.format));
+                edges.add_openers(dialects, false);
+                self.turn_edges(edges);
             }
-            (Phase::Name | Phase::Id, Body::Json { name_end }) => {
-                edges.add(name_end, Action::EndName);
-                if let Ids::Short(marker) = ids {
-                    edges.add(marker, Action::OpenId);
+            (Phase::Name, Body::Json { .. }) => {
+                for row in dialects.iter().filter(|row| row.call[0].trim() == call[0].trim()) {
+                    let Body::Json { name_end } = row.body else { continue };
+                    edges.add(&[name_end], Action::EndName);
+                    edges.add(&[pieces(name_end).last().unwrap_or_default()], Action::EndName);
                 }
-                edges.add(call[1], Action::CloseCall);
+                edges.add(&[call[1]], Action::CloseCall);
             }
-            (Phase::Name, Body::Python) => edges.add("(", Action::EndName),
-            (Phase::Name, Body::Tags(tags)) if !tags.name_end.is_empty() => {
-                edges.add(tags.name_end, Action::EndName);
-            }
-            (Phase::Name | Phase::Keys, Body::Tags(tags)) => {
-                edges.add(tags.key_open, Action::OpenKey);
-                edges.add(call[1], Action::CloseCall);
-                if let Some(inner) = self.format.inner_closer() {
-                    edges.add_next_calls([inner, ""], &self.syntax.dialects);
+            (Phase::Name, Body::Literal(row)) => edges.add(&[row.brackets[0]], Action::EndName),
+            (Phase::Quoted, Body::Literal(row)) => edges.add(&[row.quote], Action::Quote),
+            (Phase::Name | Phase::Keys | Phase::Key | Phase::Value, Body::Tags(tags)) => {
+                if self.phase == Phase::Name {
+                    edges.add(&[tags.name_end], Action::EndName);
                 }
-            }
-            (Phase::Key, Body::Tags(tags)) => {
-                edges.add(tags.value_open, Action::OpenValue { is_json: false });
-                edges.add(tags.json_open, Action::OpenValue { is_json: true });
-            }
-            // Nothing escapes a closing tag within a value, so what follows it must fit as well.
-            (Phase::Value, Body::Tags(tags)) => {
-                edges.add_run([tags.value_close, tags.key_open, ""], Action::OpenKey);
-                edges.add_run([tags.value_close, call[1], ""], Action::CloseCall);
-                if let Some(inner) = self.format.inner_closer() {
-                    edges.add_next_calls([tags.value_close, inner], &self.syntax.dialects);
-                    edges.add_next_calls([call[1], ""], &self.syntax.dialects);
-                }
+                edges.add_tags(self.phase, self.format, tags);
             }
             // These end arguments whose brackets never close.
             _ if self.unproven.is_none() => {
-                edges.add(call[1], Action::CloseCall);
-                // A closer that starts with a bracket would take one of the arguments' own.
-                if let Some(word) =
-                    section[1].split_whitespace().last().filter(|word| word.len() > 1)
-                {
-                    edges.add(word, Action::CloseSection);
+                self.closer_edges(edges, false);
+                edges.add_openers(dialects, false);
+                if let Body::Literal(row) = body {
+                    edges.add(&[row.quote], Action::Quote);
                 }
-                edges.add_openers(&self.syntax.dialects, false);
             }
             _ => {}
+        }
+    }
+
+    /// Each tag of a closer counts alone. Within arguments, a bracket is one of their own.
+    fn closer_edges(&self, edges: &mut Edges, is_outside: bool) {
+        let ToolFormat { section, call, .. } = self.format;
+        for (closer, action) in [(call[1], Action::CloseCall), (section[1], Action::CloseSection)] {
+            if is_outside || !closer.trim_start().starts_with([']', '}', ')']) {
+                edges.add(&[closer], action);
+            }
+            for piece in pieces(closer) {
+                if has_tag(piece) || (is_outside && piece.len() == 1) {
+                    edges.add(&[piece], action);
+                    edges.add(&[piece, piece], action);
+                }
+            }
         }
     }
 }

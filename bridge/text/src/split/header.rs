@@ -3,7 +3,7 @@
 use super::is_name_character;
 use super::reader::Reader;
 use super::scanner::{Phase, Scanner};
-use crate::format::{Ids, harmony};
+use crate::format::harmony;
 
 const MAX_HEADER_BYTES: usize = 512;
 const RECIPIENT: &str = "to=";
@@ -26,7 +26,8 @@ impl<'a> Destination<'a> {
             let (_, rest) = header.split_once(key)?;
             rest.trim_start().split(|character| !is_name_character(character)).next()
         };
-        let name = word_after(RECIPIENT).map(|to| to.strip_prefix(Ids::NAMESPACE).unwrap_or(to));
+        let name =
+            word_after(RECIPIENT).map(|to| to.strip_prefix(harmony::NAMESPACE).unwrap_or(to));
         match (name, word_after(harmony::CHANNEL)) {
             (Some(name), _) if !name.is_empty() => Self::Tool(name),
             (_, Some("analysis")) => Self::Reasoning,

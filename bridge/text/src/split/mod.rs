@@ -1,10 +1,12 @@
 //! Splits decoded text into reasoning, answer and tool calls, with one scanner for all formats.
 
 mod calls;
+mod draft;
 mod edges;
 mod header;
 mod json;
 mod marker;
+mod near_misses;
 mod object;
 mod parts;
 mod python;
@@ -15,7 +17,7 @@ mod types;
 
 use std::collections::BTreeMap;
 
-use crate::format::{ReasoningFormat, ToolFormat, harmony};
+use crate::format::{Framing, Parsers, ReasoningFormat, ToolFormat, harmony};
 use header::Destination;
 pub(crate) use parts::Part;
 pub(crate) use scanner::Scanner;
@@ -28,6 +30,9 @@ const MAX_HELD_BYTES: usize = 128 << 10;
 /// More whitespace than this is not padding.
 const MAX_PADDING_BYTES: usize = 256;
 
+/// The types of a tool's arguments.
+pub(crate) type Keys = BTreeMap<String, Types>;
+
 /// What one job's answers may hold.
 pub(crate) struct Syntax {
     pub reasoning: Option<&'static ReasoningFormat>,
@@ -36,14 +41,36 @@ pub(crate) struct Syntax {
     /// A Harmony message with a recipient is a call, and not text.
     pub recipients: bool,
     /// Empty if no marker opens a call.
-    pub dialects: Vec<&'static ToolFormat>,
+    pub dialects: &'static [ToolFormat],
+    pub framing: Framing,
+    /// The prompt ends in the lead of the framing.
+    pub is_led: bool,
     /// The types of each tool's arguments.
-    pub tools: BTreeMap<String, BTreeMap<String, Types>>,
+    pub tools: BTreeMap<String, Keys>,
     pub opening: Opening,
     /// A structural tag holds, under which no thought starts with a bracket.
     pub constrained: bool,
     /// The tag is for the job's own constraint on its answer, and not for a forced call.
     pub constrains_answer: bool,
+}
+
+impl Syntax {
+    /// For a new turn with no constraint.
+    pub fn new(parsers: &Parsers, tools: BTreeMap<String, Keys>) -> Self {
+        let channels = parsers.has_channels();
+        Self {
+            reasoning: parsers.reasoning,
+            channels,
+            recipients: channels,
+            dialects: if channels { &[] } else { parsers.dialects },
+            framing: parsers.framing,
+            is_led: false,
+            tools,
+            opening: Opening::Fresh,
+            constrained: false,
+            constrains_answer: false,
+        }
+    }
 }
 
 /// Where the prompt leaves the model.

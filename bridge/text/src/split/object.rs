@@ -1,8 +1,9 @@
 //! A call that is one JSON object, with its members in any order.
 
-use super::json::Nesting;
+use super::json::{Json, Nesting};
 use super::parts::Parts;
 use super::{MAX_HELD_BYTES, MAX_NAME_BYTES};
+use crate::format::Object;
 
 const ARGUMENT_KEYS: [&str; 3] = ["\"arguments\"", "\"parameters\"", "\"args\""];
 
@@ -24,7 +25,11 @@ enum Expect {
 
 #[derive(Default)]
 pub(super) struct CallObject {
+    /// The format's own, beside the usual ones.
+    keys: [&'static str; 2],
     expect: Expect,
+    /// Set while the member's value is an object of arguments.
+    json: Option<Json>,
     nesting: Nesting,
     key: String,
     /// What has not been sent of the member's value.
@@ -42,16 +47,16 @@ pub(super) struct CallObject {
 }
 
 impl CallObject {
-    pub fn new(writes_ids: bool) -> Self {
-        Self { id_is_framing: writes_ids, ..Self::default() }
+    pub fn new(format: &Object, writes_ids: bool) -> Self {
+        Self { keys: format.keys, id_is_framing: writes_ids, ..Self::default() }
     }
 
-    pub fn in_string(&self) -> bool {
-        self.nesting.in_string()
+    pub fn quotes(&self, next: char) -> bool {
+        self.json.as_ref().map_or(self.nesting.in_string(), |json| json.quotes(next))
     }
 
     pub fn push(&mut self, character: char, parts: &mut Parts) -> Progress {
-        let is_outside = self.nesting.is_outside();
+        let is_outside = self.nesting.is_outside() && self.json.is_none();
         let has_value = self.streams || !self.value.is_empty();
         match (self.expect, character) {
             (Expect::Value, ',' | '}') if is_outside && has_value => {
@@ -71,7 +76,7 @@ impl CallObject {
                 }
             }
             (Expect::Colon, ':') => self.expect = Expect::Value,
-            (Expect::Value, '<') if !self.is_named && !self.in_string() => return Progress::Broken,
+            (Expect::Value, '<') if !self.is_named && !self.quotes('<') => return Progress::Broken,
             (Expect::Value, _) => return self.read_value(character, parts),
             _ => return Progress::Broken,
         }
@@ -84,6 +89,10 @@ impl CallObject {
     }
 
     pub fn close(mut self, parts: &mut Parts) {
+        self.value.extend(self.json.take().map(|json| json.finish(false)));
+        if self.streams {
+            parts.arguments(self.value.drain(..).as_str());
+        }
         self.end_member(parts);
         if let Some(id) = self.id.take().filter(|_| !self.id_is_framing) {
             self.add_loose("\"id\"", &id);
@@ -94,37 +103,49 @@ impl CallObject {
     }
 
     /// Sends what is held of the arguments, as it is.
-    pub fn cut(self, parts: &mut Parts) {
+    pub fn cut(mut self, parts: &mut Parts) {
+        self.value.extend(self.json.take().map(|json| json.finish(true)));
         if self.holds_arguments() {
             parts.arguments(&self.value);
         }
     }
 
     fn read_value(&mut self, character: char, parts: &mut Parts) -> Progress {
-        self.value.push(character);
-        let is_full = self.value.len() + self.loose.len() > MAX_HELD_BYTES;
-        if self.is_named && !parts.has_arguments && self.holds_arguments() {
-            self.streams = is_full || self.value.starts_with(['{', '[']);
+        let is_full = self.value.len() + self.loose.len() >= MAX_HELD_BYTES;
+        if self.holds_arguments() && !self.streams {
+            let opens = self.value.is_empty() && matches!(character, '{' | '[');
+            self.streams = self.is_named && !parts.has_arguments && (is_full || opens);
+            if opens {
+                self.json = Some(Json::default());
+            }
         }
-        if self.streams {
-            parts.arguments(self.value.drain(..).as_str());
-        } else if is_full {
-            self.value.pop();
+        if is_full && !self.streams {
             return Progress::Broken;
         }
-        if self.nesting.push(character) { self.end_member(parts) } else { Progress::Reading }
+        let is_over = if let Some(json) = &mut self.json {
+            let is_over = json.push(character);
+            self.value.push_str(json.ready.drain(..).as_str());
+            is_over
+        } else {
+            self.value.push(character);
+            self.nesting.push(character)
+        };
+        if self.streams {
+            parts.arguments(self.value.drain(..).as_str());
+        }
+        if is_over { self.end_member(parts) } else { Progress::Reading }
     }
 
     fn holds_arguments(&self) -> bool {
-        ARGUMENT_KEYS.contains(&self.key.as_str())
+        self.key == self.keys[1] || ARGUMENT_KEYS.contains(&self.key.as_str())
     }
 
     fn end_member(&mut self, parts: &mut Parts) -> Progress {
         let holds_arguments = self.holds_arguments();
         let (key, value) = (std::mem::take(&mut self.key), std::mem::take(&mut self.value));
-        (self.expect, self.streams) = (Expect::Key, false);
+        (self.expect, self.streams, self.json) = (Expect::Key, false, None);
         let string = serde_json::from_str::<String>(&value);
-        if key == "\"name\"" && !self.is_named {
+        if (key == self.keys[0] || key == "\"name\"") && !self.is_named {
             self.is_named = true;
             return string.map_or(Progress::Broken, Progress::Named);
         }

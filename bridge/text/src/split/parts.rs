@@ -15,10 +15,13 @@ pub(super) struct Parts {
     pub list: Vec<Part>,
     /// Whether the last call has any arguments yet.
     pub has_arguments: bool,
+    /// All the text so far.
+    pub text_bytes: usize,
 }
 
 impl Parts {
     pub fn prose(&mut self, text: &str, is_reasoning: bool) {
+        self.text_bytes += if is_reasoning { 0 } else { text.len() };
         match (self.list.last_mut(), is_reasoning) {
             _ if text.is_empty() => {}
             (Some(Part::Reasoning(last)), true) | (Some(Part::Text(last)), false) => {

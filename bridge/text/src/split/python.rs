@@ -1,12 +1,17 @@
-//! Python's keyword arguments and literals, rewritten as JSON while they are read.
+//! Keyword arguments and literals, as in Python, rewritten as JSON while they are read.
 
 use super::json::{escape, escaped};
-use super::{MAX_NAME_BYTES, MAX_PADDING_BYTES};
+use super::{Keys, MAX_HELD_BYTES, MAX_NAME_BYTES, MAX_PADDING_BYTES, Types};
 
 #[derive(Default)]
-pub(super) struct Python {
-    /// What is ready to be sent.
-    pub json: String,
+pub(super) struct Python<'a> {
+    json: String,
+    keys: Option<&'a Keys>,
+    /// Those of the argument that is being read.
+    types: Option<Types>,
+    /// Where in `json` a string starts whose argument can't be one. Some templates quote all values.
+    misquoted: Option<usize>,
+    in_raw_string: bool,
     depth: usize,
     in_call: bool,
     /// A name or a number so far.
@@ -28,10 +33,28 @@ struct Quoted {
     escape: Option<String>,
 }
 
-impl Python {
-    /// Starts after a call's opening parenthesis.
-    pub fn in_call() -> Self {
-        Self { json: "{".to_owned(), depth: 1, in_call: true, ..Self::default() }
+impl<'a> Python<'a> {
+    /// Starts after a call's opening bracket.
+    pub fn in_call(keys: Option<&'a Keys>) -> Self {
+        Self { json: "{".to_owned(), keys, depth: 1, in_call: true, ..Self::default() }
+    }
+
+    /// What is ready to be sent.
+    pub fn take(&mut self) -> String {
+        self.misquoted.take_if(|_| self.json.len() > MAX_HELD_BYTES);
+        let ready = self.misquoted.as_mut().map_or(self.json.len(), std::mem::take);
+        self.json.drain(..ready).collect()
+    }
+
+    /// At a marker that stands for a quote. Returns whether it opens a string.
+    pub fn toggle_raw_string(&mut self) -> bool {
+        self.in_raw_string = !self.in_raw_string;
+        if self.in_raw_string {
+            self.start_string();
+        } else {
+            self.close_string();
+        }
+        self.in_raw_string
     }
 
     /// A whole literal, such as `{'a': True}`. The result may not be valid JSON.
@@ -47,6 +70,10 @@ impl Python {
 
     /// Returns whether the character closes the call.
     pub fn push(&mut self, character: char) -> bool {
+        if self.in_raw_string {
+            escape(character, &mut self.json);
+            return false;
+        }
         if let Some(string) = &mut self.string {
             if !string.is_ended_by(character) {
                 string.push(character, &mut self.json);
@@ -68,7 +95,7 @@ impl Python {
         }
         match character {
             '\'' | '"' => {
-                self.start_value("\"");
+                self.start_string();
                 let (ending, escape) = (String::new(), None);
                 self.string = Some(Quoted {
                     quote: character,
@@ -89,7 +116,7 @@ impl Python {
                 self.owes_comma = false;
                 return ends_call;
             }
-            ',' => self.owes_comma = true,
+            ',' => (self.owes_comma, self.types) = (true, None),
             ':' | '=' => self.json.push_str(": "),
             _ => {}
         }
@@ -114,13 +141,33 @@ impl Python {
     fn end_string(&mut self) {
         if let Some(Quoted { ending, quote_count, .. }) = self.string.take() {
             let ending = ending.trim_end();
-            self.json.extend([&escaped(&ending[..ending.len() - quote_count]), "\""]);
+            self.json.push_str(&escaped(&ending[..ending.len() - quote_count]));
+            self.close_string();
+        }
+    }
+
+    fn start_string(&mut self) {
+        self.start_value("\"");
+        let is_misquoted = self.depth == 1 && self.types.is_some_and(|it| !it.allows("string"));
+        self.misquoted = is_misquoted.then(|| self.json.len() - 1);
+    }
+
+    fn close_string(&mut self) {
+        self.json.push('"');
+        if let Some((start, types)) = self.misquoted.take().zip(self.types)
+            && let Ok(text) = serde_json::from_str::<String>(&self.json[start..])
+            && let Some(value) = types.as_json(&text)
+        {
+            self.json.replace_range(start.., &value);
         }
     }
 
     fn end_word(&mut self, is_key: bool) {
         let word = std::mem::take(&mut self.word);
         let word = word.trim_end();
+        if is_key && self.depth == 1 {
+            self.types = self.keys.and_then(|keys| keys.get(word)).copied();
+        }
         let number = || match serde_json::from_str::<serde_json::Number>(word) {
             Ok(_) => Some(word.to_owned()),
             Err(_) if word.starts_with(['0', '_']) => None,

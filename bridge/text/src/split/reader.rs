@@ -1,4 +1,4 @@
-use super::json::Nesting;
+use super::json::Json;
 use super::object::CallObject;
 use super::parts::Parts;
 use super::python::Python;
@@ -6,22 +6,22 @@ use super::tags::Tagged;
 
 /// Turns what a call's body holds into JSON arguments.
 pub(super) enum Reader<'a> {
-    Json(Nesting),
+    Json(Json),
     Object(CallObject),
-    Python(Python),
+    Python(Python<'a>),
     Tagged(Tagged<'a>),
 }
 
 impl Reader<'_> {
     pub fn json() -> Self {
-        Self::Json(Nesting::default())
+        Self::Json(Json::default())
     }
 
     /// Whether the next character is within quotes, where no marker counts.
     pub fn quotes(&self, next: char) -> bool {
         match self {
-            Self::Json(nesting) => nesting.in_string(),
-            Self::Object(object) => object.in_string(),
+            Self::Json(json) => json.quotes(next),
+            Self::Object(object) => object.quotes(next),
             Self::Python(python) => python.quotes(next),
             Self::Tagged(_) => false,
         }
@@ -29,7 +29,7 @@ impl Reader<'_> {
 
     pub fn close(self, parts: &mut Parts) {
         match self {
-            Self::Json(_) => {}
+            Self::Json(json) => parts.arguments(&json.finish(false)),
             Self::Object(object) => object.close(parts),
             Self::Python(mut python) => parts.arguments(&python.finish()),
             Self::Tagged(tagged) => tagged.close(parts),
@@ -42,7 +42,8 @@ impl Reader<'_> {
     /// Ends a call that a limit has cut, and leaves its JSON open.
     pub fn cut(self, parts: &mut Parts) {
         match self {
-            Self::Json(_) | Self::Python(_) => {}
+            Self::Json(json) => parts.arguments(&json.finish(true)),
+            Self::Python(_) => {}
             Self::Object(object) => object.cut(parts),
             Self::Tagged(tagged) => tagged.cut(parts),
         }

@@ -1,11 +1,12 @@
 //! The scanner's loop, and all that is not inside a call.
 
 use super::calls::Unproven;
+use super::draft::Draft;
 use super::edges::{Action, Edges, Found};
 use super::parts::{Part, Parts};
 use super::reader::Reader;
 use super::{MAX_PADDING_BYTES, Opening, Syntax};
-use crate::format::ToolFormat;
+use crate::format::{ToolFormat, named};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -22,12 +23,12 @@ pub(super) enum Phase {
     /// In a section, or after a call.
     Between,
     Name,
-    /// An id of the model's own, after the name.
-    Id,
     /// A JSON object that holds both name and arguments.
     Object,
     /// JSON or Python.
     Arguments,
+    /// A string between markers, within those.
+    Quoted,
     /// Before the first argument between tags.
     Keys,
     Key,
@@ -43,6 +44,8 @@ pub(crate) struct Scanner<'a> {
     pub(super) parts: Parts,
     /// The start of what may be a marker.
     unread: String,
+    /// The characters at the start of `unread` that the prompt had, and so are no text.
+    pub(super) lead: usize,
     /// Whitespace that is dropped if a marker follows.
     pub(super) padding: String,
     pub(super) after_marker: bool,
@@ -55,6 +58,7 @@ pub(crate) struct Scanner<'a> {
     /// The dialect of the last call to open.
     pub(super) format: &'static ToolFormat,
     pub(super) unproven: Option<Unproven>,
+    pub(super) draft: Option<Draft>,
     /// The header, name or key so far.
     pub(super) word: String,
     /// Set from a call's start to its end.
@@ -63,19 +67,22 @@ pub(crate) struct Scanner<'a> {
 
 impl<'a> Scanner<'a> {
     pub fn new(syntax: &'a Syntax) -> Self {
+        let lead = if syntax.is_led { syntax.framing.lead } else { "" };
         let mut scanner = Self {
             syntax,
             phase: Phase::Start,
             edges: Edges::default(),
             parts: Parts::default(),
-            unread: String::new(),
+            unread: lead.to_owned(),
+            lead: lead.chars().count(),
             padding: String::new(),
             after_marker: matches!(syntax.opening, Opening::Thinking | Opening::Answering),
             may_think: syntax.opening != Opening::MidAnswer,
             has_thought: false,
             owed: Vec::new(),
-            format: ToolFormat::FALLBACK,
+            format: &named::HERMES,
             unproven: None,
+            draft: None,
             word: String::new(),
             reader: None,
         };
@@ -104,14 +111,16 @@ impl<'a> Scanner<'a> {
         matches!(self.phase, Phase::Start | Phase::Header)
             || self.is_reasoning()
             || self.unproven.is_some()
+            || self.draft.is_some()
     }
 
     /// Held whitespace that is the answer's text, unless a marker follows.
     pub fn answer_padding(&self) -> Option<&str> {
         let may_open =
             self.phase == Phase::Start && self.may_think && self.syntax.reasoning.is_some();
-        let in_reasoning =
-            self.is_reasoning() || self.unproven.as_ref().is_some_and(|call| call.in_reasoning);
+        let in_reasoning = self.is_reasoning()
+            || self.draft.is_some()
+            || self.unproven.as_ref().is_some_and(|call| call.in_reasoning);
         (!self.padding.is_empty() && !may_open && !in_reasoning).then_some(&self.padding)
     }
 
@@ -134,12 +143,19 @@ impl<'a> Scanner<'a> {
             self.abandon_header(is_cut);
         }
         self.give_up_call();
+        if is_cut {
+            self.take_back_draft();
+        } else if self.phase == Phase::Key {
+            self.leave_call();
+        }
         self.end_call(is_cut);
         self.release_padding();
+        self.draft = None;
     }
 
     pub fn take_parts(&mut self) -> impl Iterator<Item = Part> {
-        self.parts.list.drain(..)
+        let is_held = self.draft.is_some();
+        self.parts.list.drain(..if is_held { 0 } else { self.parts.list.len() })
     }
 
     /// `end` is set once no more text will come, to whether a limit cut it.
@@ -150,22 +166,18 @@ impl<'a> Scanner<'a> {
             let in_string = self.reader.as_ref().is_some_and(|reader| reader.quotes(character));
             let found =
                 if in_string { Found::Nothing } else { self.edges.find(rest, end.is_some()) };
-            match found {
+            let length = match found {
                 Found::Undecided => break,
-                Found::Marker(length, action) => {
-                    if self.act(action, &rest[..length]) {
-                        rest = &rest[length..];
-                    }
+                _ if end == Some(true) && self.phase == Phase::Key => rest.len(),
+                Found::Marker(length, action) if self.applies(action, &rest[length..]) => {
+                    if self.act(action, &rest[..length]) { length } else { 0 }
                 }
-                Found::Nothing if end.is_some_and(|is_cut| self.is_cut_marker(rest, is_cut)) => {
-                    rest = "";
-                }
-                Found::Nothing => {
-                    if self.read(character) {
-                        rest = &rest[character.len_utf8()..];
-                    }
-                }
-            }
+                _ if end.is_some_and(|is_cut| self.is_cut_marker(rest, is_cut)) => rest.len(),
+                _ if self.read(character) => character.len_utf8(),
+                _ => 0,
+            };
+            self.extend_draft(&rest[..length]);
+            rest = &rest[length..];
         }
         unread.drain(..unread.len() - rest.len());
         self.unread = unread;
@@ -173,16 +185,19 @@ impl<'a> Scanner<'a> {
 
     /// Returns false if the phase has changed, and the marker must be read again.
     fn act(&mut self, action: Action, marker: &str) -> bool {
+        let closes_reasoning = matches!(action, Action::CloseReasoning);
+        if (closes_reasoning || action.opens_call()) && self.take_back_draft() {
+            return false;
+        }
+        self.owed.retain(|owed| !marker.contains(owed));
         match action {
             Action::OpenReasoning => self.cross(Phase::Reasoning),
             Action::CloseReasoning => {
-                self.may_think = false;
-                self.cross(Phase::Start);
+                self.end_call(false);
+                (self.may_think, self.draft) = (false, None);
+                self.cross(if self.phase == Phase::Text { Phase::Text } else { Phase::Start });
             }
-            Action::Settle(closer) => {
-                self.owed.retain(|owed| *owed != closer);
-                self.cross(self.phase);
-            }
+            Action::Skip => self.cross(self.phase),
             Action::OpenHeader => {
                 marker.clone_into(&mut self.word);
                 self.cross(Phase::Header);
@@ -207,7 +222,7 @@ impl<'a> Scanner<'a> {
     /// Moves past a marker, and drops the whitespace on both sides of it.
     pub(super) fn cross(&mut self, phase: Phase) {
         self.padding.clear();
-        self.after_marker = true;
+        (self.after_marker, self.lead) = (true, 0);
         self.has_thought |= self.is_reasoning() || phase == Phase::Reasoning;
         self.enter(phase);
     }
@@ -224,9 +239,7 @@ impl<'a> Scanner<'a> {
             }
             Phase::Start => {
                 let mut dialects = self.syntax.dialects.iter();
-                match dialects
-                    .find(|format| format.section[0].is_empty() && format.call[0].is_empty())
-                {
+                match dialects.find(|row| row.section[0].is_empty() && row.call[0].is_empty()) {
                     Some(unmarked) => self.open_call(unmarked, ""),
                     None => self.enter(Phase::Text),
                 }
@@ -239,6 +252,10 @@ impl<'a> Scanner<'a> {
     }
 
     pub(super) fn prose(&mut self, character: char) {
+        if self.lead > 0 {
+            self.lead -= 1;
+            return;
+        }
         self.has_thought |= self.phase == Phase::Reasoning;
         let is_space = character.is_whitespace();
         if is_space && self.after_marker {

@@ -1,12 +1,12 @@
 //! Arguments between tags, rewritten as JSON. Only the tool's schema tells `3` from `"3"`.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
-use super::MAX_HELD_BYTES;
 use super::json::escaped;
 use super::parts::Parts;
 use super::python::Python;
 use super::types::Types;
+use super::{Keys, MAX_HELD_BYTES};
 use crate::format::Tags;
 
 /// A list or object this long goes out as it is read. A shorter one waits, so that it can still
@@ -15,7 +15,9 @@ const MAX_CHECKED_BYTES: usize = 4096;
 
 pub(super) struct Tagged<'a> {
     tags: &'static Tags,
-    types: Option<&'a BTreeMap<String, Types>>,
+    types: Option<&'a Keys>,
+    /// Those of `types` that the call has.
+    given: BTreeSet<&'a str>,
     value: Option<Value>,
 }
 
@@ -23,45 +25,66 @@ struct Value {
     types: Types,
     form: Form,
     held: String,
-    is_new: bool,
-    /// A newline that belongs to the closing tag, if that is next.
-    owes_newline: bool,
+    /// What is still to come of the whitespace that belongs to the opening tag.
+    margin: &'static str,
+    /// Whitespace that belongs to the closing tag, if that is next.
+    owed: String,
 }
 
 enum Form {
     Undecided,
     String,
-    Literal(Python),
+    Literal(Python<'static>),
 }
 
 impl<'a> Tagged<'a> {
-    pub fn new(tags: &'static Tags, types: Option<&'a BTreeMap<String, Types>>) -> Self {
-        Self { tags, types, value: None }
+    pub fn new(tags: &'static Tags, types: Option<&'a Keys>) -> Self {
+        Self { tags, types, given: BTreeSet::new(), value: None }
+    }
+
+    /// Whether the tool has such a key, and the call has not given it yet.
+    pub fn lacks(&self, is_such: impl Fn(&str) -> bool) -> bool {
+        let mut keys = self.types.into_iter().flat_map(Keys::keys);
+        keys.any(|key| is_such(key) && !self.given.contains(key.as_str()))
+    }
+
+    /// Whether a line's end after this key must stand for the end of its tag.
+    pub fn is_unclosed_key(&self, key: &str) -> bool {
+        self.tags.value_open.ends_with('\n') && self.lacks(|listed| listed == key)
     }
 
     pub fn start_value(&mut self, key: &str, is_json: bool, parts: &mut Parts) {
+        let listed = |key: &str| self.types?.get_key_value(key);
+        // What is left of a tag that was spelt in another format's way.
+        let bare = key.trim().trim_start_matches("name=").trim_matches(['=', '"', '\'', ' ']);
+        let listed = listed(key.trim()).or_else(|| listed(bare));
+        self.given.extend(listed.map(|(key, _)| key.as_str()));
+        let key = listed.map_or(bare, |(key, _)| key);
         let lead = if parts.has_arguments { ", " } else { "{" };
         parts.arguments(&format!("{lead}\"{}\": ", escaped(key)));
         let types = match (self.tags.json_open, is_json) {
-            ("", _) => self.types.and_then(|types| types.get(key)).copied().unwrap_or(Types::ANY),
-            (_, true) => Types::ANY,
+            ("", _) => listed.map_or(Types::ANY, |(_, types)| *types),
+            (_, true) => {
+                listed.map(|it| *it.1).filter(|it| !it.allows("string")).unwrap_or(Types::ANY)
+            }
             (_, false) => Types::STRING,
         };
         let (form, held) = (Form::Undecided, String::new());
-        self.value = Some(Value { types, form, held, is_new: true, owes_newline: false });
+        let margin = &self.tags.value_open[self.tags.value_open.trim_end().len()..];
+        self.value = Some(Value { types, form, held, margin, owed: String::new() });
     }
 
     pub fn push(&mut self, character: char, parts: &mut Parts) {
         let Some(value) = &mut self.value else { return };
-        let may_be_framing = character == '\n' && self.tags.value_close.starts_with('\n');
-        if std::mem::take(&mut value.is_new) && may_be_framing {
+        if let Some(rest) = std::mem::take(&mut value.margin).strip_prefix(character) {
+            value.margin = rest;
             return;
         }
-        if std::mem::replace(&mut value.owes_newline, may_be_framing) {
-            value.held.push('\n');
-        }
-        if !may_be_framing {
-            value.held.push(character);
+        let close = self.tags.value_close;
+        let margin = &close[..close.len() - close.trim_start().len()];
+        value.owed.push(character);
+        while !margin.starts_with(&value.owed) {
+            value.held.push(value.owed.remove(0));
         }
         if matches!(value.form, Form::Undecided) {
             if value.types.can_only_be_string(&value.held) {
@@ -125,7 +148,7 @@ impl Value {
             Form::String => parts.arguments(&escaped(&self.held)),
             Form::Literal(python) => {
                 self.held.chars().for_each(|character| _ = python.push(character));
-                parts.arguments(python.json.drain(..).as_str());
+                parts.arguments(&python.take());
             }
         }
         self.held.clear();

@@ -1,5 +1,6 @@
 use serde_json::{Map, Value};
 
+use super::Keys;
 use super::python::Python;
 
 /// The most schemas to look at for one argument.
@@ -50,6 +51,12 @@ impl Types {
         if bits == 0 { Self::ANY } else { Self(bits) }
     }
 
+    /// Those of each of a tool's arguments.
+    pub fn of_properties(root: &Map<String, Value>) -> Keys {
+        let properties = root.get("properties").and_then(Value::as_object).into_iter().flatten();
+        properties.map(|(name, schema)| (name.clone(), Self::of(schema, root))).collect()
+    }
+
     pub(super) fn allows(self, name: &str) -> bool {
         self.0 & bit(name) != 0
     }
@@ -78,6 +85,9 @@ impl Types {
     pub(super) fn as_json(self, text: &str) -> Option<String> {
         let parse = |json: String| Some((serde_json::from_str::<Value>(&json).ok()?, json));
         let text = text.trim();
+        if text.is_empty() {
+            return (!self.allows("string")).then(|| "null".to_owned());
+        }
         let (value, json) = parse(text.to_owned()).or_else(|| {
             let is_python =
                 text.starts_with(['{', '[']) || ["True", "False", "None"].contains(&text);

@@ -1,134 +1,177 @@
 //! Chats to prompts, through the model's own Jinja template.
 
 mod bounds;
+mod calls;
+mod context;
 mod continued;
-mod fallback;
-mod habits;
-mod history;
+mod effort;
+mod features;
 mod messages;
+pub(crate) mod probe;
 mod python;
 mod repr;
+mod roles;
+mod sample;
+mod specials;
 mod tojson;
 
 use std::collections::{BTreeMap, HashSet};
 
-use inferry_schemas::{Job, JobError};
+use inferry_schemas::{Job, JobError, Message};
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind, Value};
-use serde_json::json;
 
-use crate::format::{Ids, ToolFormat};
 use crate::model::LoadError;
 use crate::validate::{Warnings, invalid};
-use bounds::{BoundedPrompt, FUEL, SAMPLE_FUEL, too_long};
+use bounds::{BoundedPrompt, FUEL, too_long};
 use continued::{cut_at_end_of_message, mark_end_of_message};
-use habits::Habits;
+use effort::Efforts;
+use features::TemplateFeatures;
+pub(crate) use specials::{Specials, breaker};
 
 const NAME: &str = "chat_template";
-/// Variables that the job's own fields decide, so `chat_template_kwargs` may not.
-const RESERVED: [&str; 4] =
-    ["messages", "tools", "add_generation_prompt", "continue_final_message"];
 
 type Context<'a> = BTreeMap<&'a str, Value>;
-type SpecialTokens = BTreeMap<&'static str, String>;
+/// What the model's files give every render, such as `bos_token`.
+pub(crate) type Constants = BTreeMap<&'static str, String>;
 
 /// A model's template, and the one named `tool_use` if it has that too.
 pub(crate) struct Templates {
     usual: ChatTemplate,
     for_tools: Option<ChatTemplate>,
-    evidence: String,
 }
 
 impl Templates {
     pub fn new(
         usual: Option<&str>,
         for_tools: Option<&str>,
-        special_tokens: &SpecialTokens,
+        constants: &Constants,
     ) -> Result<Option<Self>, LoadError> {
         let Some(source) = usual.or(for_tools) else { return Ok(None) };
-        let mut evidence = String::new();
-        let mut compile = |source| {
-            let template = ChatTemplate::new(source, special_tokens.clone())?;
-            evidence.extend([source, &template.habits.sample_calls]);
-            Ok::<_, LoadError>(template)
-        };
-        let (usual, for_tools) = (compile(source)?, for_tools.map(compile).transpose()?);
-        Ok(Some(Self { usual, for_tools, evidence }))
+        let compile = |source| ChatTemplate::new(source, constants.clone());
+        Ok(Some(Self { usual: compile(source)?, for_tools: for_tools.map(compile).transpose()? }))
     }
 
-    /// The text in which to look for the model's formats.
-    pub fn evidence(&self) -> &str {
-        &self.evidence
+    pub fn all(&self) -> impl Iterator<Item = &ChatTemplate> {
+        [&self.usual].into_iter().chain(&self.for_tools)
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &str> {
+        self.all().map(|template| template.source.as_str())
+    }
+
+    pub fn for_tools(&self) -> &ChatTemplate {
+        self.for_tools.as_ref().unwrap_or(&self.usual)
     }
 
     pub fn for_job(&self, job: &Job) -> &ChatTemplate {
-        self.for_tools.as_ref().filter(|_| tools_of(job).is_some()).unwrap_or(&self.usual)
+        if context::tools_of(job).is_some() { self.for_tools() } else { &self.usual }
+    }
+
+    /// Once nothing more is to be learnt from them.
+    pub fn end_sampling(&mut self) {
+        for template in [&mut self.usual].into_iter().chain(&mut self.for_tools) {
+            template.environment.set_fuel(Some(FUEL));
+        }
     }
 }
 
 pub(crate) struct ChatTemplate {
+    source: String,
     environment: Environment<'static>,
-    special_tokens: SpecialTokens,
+    constants: Constants,
     variables: HashSet<String>,
-    habits: Habits,
+    sampling: sample::Sampling,
+    pub features: TemplateFeatures,
+    efforts: Efforts,
+}
+
+/// How a job's chat is to be rendered.
+#[derive(Clone, Copy)]
+pub(crate) struct Rendering<'a> {
+    pub opens_turn: bool,
+    /// The spellings that must stay text.
+    pub specials: Option<&'a Specials>,
 }
 
 impl ChatTemplate {
-    fn new(source: &str, special_tokens: SpecialTokens) -> Result<Self, LoadError> {
-        let broken = |error| LoadError::new(LoadError::TEMPLATE, error);
+    fn new(source: &str, constants: Constants) -> Result<Self, LoadError> {
+        let broken = |error| LoadError::new(LoadError::TEMPLATE, cause(&error));
         let environment = python::environment(NAME, source).map_err(broken)?;
-        let variables = environment.get_template(NAME).map_err(broken)?.undeclared_variables(false);
-        let mut template =
-            Self { environment, special_tokens, variables, habits: Habits::default() };
-        template.environment.set_fuel(Some(SAMPLE_FUEL));
-        template.habits = Habits::of(source, |messages| {
-            let mut context = template.usual_variables();
-            context.insert("messages", Value::from(Serde(messages)));
-            template.run(context).ok()
-        });
-        template.environment.set_fuel(Some(FUEL));
+        let mut template = Self {
+            source: source.to_owned(),
+            variables: environment.get_template(NAME).map_err(broken)?.undeclared_variables(false),
+            environment,
+            constants,
+            sampling: sample::Sampling::default(),
+            features: TemplateFeatures::default(),
+            efforts: Efforts::default(),
+        };
+        template.find_features();
         Ok(template)
     }
 
     pub fn render(
         &self,
         job: &Job,
-        calls: Option<&ToolFormat>,
-        opens_turn: bool,
+        rendering: Rendering,
         warnings: &mut Warnings,
     ) -> Result<String, JobError> {
         let continues = job.continue_final_message == Some(true);
         let given = job.messages.as_deref().unwrap_or_default();
-        let mut messages = messages::normalize(given, &self.habits, warnings)?;
-        if calls.is_some_and(|format| format.ids == Ids::Numbered) {
-            history::number_calls(&mut messages);
-        }
-        if continues && let Some(content) = messages.last_mut().and_then(|it| it.get_mut("content"))
-        {
-            mark_end_of_message(content);
-        }
+        let turns = self.turns(given, continues, rendering.specials, warnings)?;
+        let mut context = self.variables_of(job, rendering.specials, warnings)?;
+        context.insert("messages", turns);
+        context.insert("add_generation_prompt", Value::from(rendering.opens_turn && !continues));
 
-        let mut context = self.variables_of(job, warnings)?;
+        let mut outcome = self.run(context.clone());
+        if outcome.as_ref().is_err_and(|error| !bounds::is_runaway(error))
+            && let Some(tools) = context::with_optional_fields(job, rendering.specials)
+        {
+            context.insert("tools", tools);
+            outcome = self.run(context.clone());
+        }
+        let error = match outcome {
+            Ok(prompt) if continues => return cut_at_end_of_message(&prompt),
+            Ok(prompt) => return Ok(prompt),
+            Err(error) => error,
+        };
+        // The message at fault is the last of the shortest chat that fails in the same way.
+        let counts = Vec::from_iter((1..given.len()).filter(|_| !bounds::is_runaway(&error)));
+        let is_same = |other: Error| cause(&other) == cause(&error);
+        let at = counts.partition_point(|&count| {
+            let turns = self.turns(&given[..count], false, rendering.specials, warnings);
+            context.insert("messages", turns.unwrap_or_default());
+            !self.run(context.clone()).is_err_and(is_same)
+        });
+        let what = if bounds::is_runaway(&error) { "them".into() } else { format!("message {at}") };
+        let cause = cause(&error).replace(breaker(), "");
+        Err(invalid("messages", format!("the model's chat template refused {what}: {cause}")))
+    }
+
+    fn turns(
+        &self,
+        given: &[Message],
+        continues: bool,
+        specials: Option<&Specials>,
+        warnings: &mut Warnings,
+    ) -> Result<Value, JobError> {
+        let turns = messages::fit(given, &self.features, warnings)?;
+        let last = turns.len().saturating_sub(1);
+        let finish = |(at, turn): (usize, messages::Turn)| {
+            let mut turn = serde_json::Value::from(turn);
+            specials.inspect(|specials| specials.break_all(&mut turn));
+            if continues && at == last {
+                mark_end_of_message(&mut turn["content"]);
+            }
+            Value::from(Serde(turn))
+        };
         // One by one, so that the chat is not held twice.
-        context.insert("messages", messages.into_iter().map(|it| Value::from(Serde(it))).collect());
-        context.insert("add_generation_prompt", Value::from(opens_turn && !continues));
-        let prompt = (self.run(context.clone()))
-            .or_else(|error| match tools_of(job).and_then(with_optional_fields) {
-                Some(tools) if error.kind() != ErrorKind::OutOfFuel => {
-                    context.insert("tools", Value::from(Serde(&tools)));
-                    self.run(context)
-                }
-                _ => Err(error),
-            })
-            .map_err(|error| {
-                let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-                invalid("messages", format!("the model's chat template refused them: {cause}"))
-            })?;
-        if continues { cut_at_end_of_message(&prompt) } else { Ok(prompt) }
+        Ok(turns.into_iter().enumerate().map(finish).collect())
     }
 
     fn run(&self, context: Context) -> Result<String, Error> {
-        let mut prompt = BoundedPrompt(Vec::new());
+        let mut prompt = BoundedPrompt::new();
         let template = self.environment.get_template(NAME)?;
         match template.render_captured_to(Value::from_pairs(context), &mut prompt) {
             Ok(_) => String::from_utf8(prompt.0).map_err(python::fault),
@@ -136,61 +179,17 @@ impl ChatTemplate {
             Err(error) => Err(error),
         }
     }
-
-    fn usual_variables<'a>(&self) -> Context<'a> {
-        // transformers always defines these, and templates test the first two against `none`.
-        let defined = [
-            ("tools", Value::from(())),
-            ("documents", ().into()),
-            ("add_generation_prompt", false.into()),
-        ];
-        let tokens = self.special_tokens.iter().map(|(name, text)| (*name, text.as_str().into()));
-        defined.into_iter().chain(tokens).collect()
-    }
-
-    fn variables_of<'a>(
-        &self,
-        job: &'a Job,
-        warnings: &mut Warnings,
-    ) -> Result<Context<'a>, JobError> {
-        let mut context = self.usual_variables();
-        if let Some(tools) = tools_of(job) {
-            if !self.variables.contains("tools") {
-                warnings.add("`tools` are ignored by the model's chat template");
-            }
-            context.insert("tools", Value::from(Serde(tools)));
-        }
-        for (name, value) in job.chat_template_kwargs.iter().flatten() {
-            if RESERVED.contains(&name.as_str()) {
-                let problem = format!("it can't set `{name}`, which the job's own fields decide");
-                return Err(invalid("chat_template_kwargs", problem));
-            }
-            context.insert(name, Value::from(Serde(value)));
-        }
-        if let Some(effort) = &job.reasoning_effort {
-            if !self.variables.contains("reasoning_effort") {
-                warnings.add("`reasoning_effort` is ignored by the model's chat template");
-            }
-            context.insert("reasoning_effort", effort.as_str().into());
-        }
-        Ok(context)
-    }
 }
 
-fn tools_of(job: &Job) -> Option<&[serde_json::Value]> {
-    job.tools.as_deref().filter(|tools| !tools.is_empty())
-}
-
-/// Some templates fail without what OpenAI lets a tool leave out. `None` if nothing is left out.
-fn with_optional_fields(tools: &[serde_json::Value]) -> Option<Vec<serde_json::Value>> {
-    let mut filled = tools.to_vec();
-    for function in filled.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
-        let no_parameters = json!({"type": "object", "properties": {}});
-        for (key, empty) in [("description", json!("")), ("parameters", no_parameters)] {
-            if function.get(key).is_none_or(serde_json::Value::is_null) {
-                function.insert(key.to_owned(), empty);
-            }
-        }
+/// What went wrong, in a user's words, and on which line.
+fn cause(error: &Error) -> String {
+    let words = match (error.kind(), error.detail()) {
+        (ErrorKind::OutOfFuel, _) => bounds::ENDLESS.to_owned(),
+        (_, Some(detail)) => detail.to_owned(),
+        (kind, None) => kind.to_string(),
+    };
+    match error.line() {
+        Some(line) => format!("{words} (line {line})"),
+        None => words,
     }
-    (filled != tools).then_some(filled)
 }

@@ -6,7 +6,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 use regex::Regex;
 
-use super::bounds::{bounded, with_bounds};
+use super::bounds::{bounded, handled, with_bounds};
 use super::repr;
 
 pub(super) fn environment(name: &'static str, source: &str) -> Result<Environment<'static>, Error> {
@@ -15,7 +15,11 @@ pub(super) fn environment(name: &'static str, source: &str) -> Result<Environmen
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(call_method);
     environment.add_filter("tojson", super::tojson::tojson);
-    environment.set_formatter(|out, _, value| repr::write_str(value, out));
+    environment.set_formatter(|out, _, value| {
+        handled(std::slice::from_ref(value))?;
+        repr::write_str(value, out)
+    });
+    environment.add_filter("handled", |values: Vec<Value>| handled(&values));
     environment.add_filter("string", repr::to_str);
     environment.add_filter("bounded", bounded);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(fault(message)));

@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, Value};
 
 use super::bounds::{MAX_PROMPT_BYTES, too_long};
@@ -31,6 +31,12 @@ pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     options.assert_all_used()?;
     writer.value(value, 0)?;
     Ok(writer.json)
+}
+
+/// With no options.
+pub(super) fn plain(value: &serde_json::Value) -> String {
+    let options = Kwargs::from_iter(std::iter::empty::<(&str, Value)>());
+    tojson(&Value::from(Serde(value)), options).unwrap_or_else(|_| value.to_string())
 }
 
 struct Writer<'a> {

@@ -6,10 +6,11 @@ use serde_json::Value;
 
 use super::check::{Warnings, invalid, unsupported};
 use super::tools::{self, Tool, ToolChoice};
-use crate::format::{Grammar, ToolFormat, bare_call, harmony};
+use crate::format::{Framing, Grammar, ToolFormat, bare_call, named};
 use crate::model::Model;
 use crate::output::StrictTools;
 use crate::split::{Opening, Syntax, Types};
+use crate::template::{Rendering, Specials};
 
 /// A constraint, and the job's field that asks for it.
 type Constrained = Option<(&'static str, Constraint)>;
@@ -29,13 +30,14 @@ pub(super) fn chat(
     warnings: &mut Warnings,
 ) -> Result<Chat, JobError> {
     let tools = tools::tools(job)?;
-    let choice = tools::choice(job, &tools)?;
-    let is_forced = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
+    let (choice, allowed) = tools::choice(job, &tools)?;
+    let is_forced = matches!(choice, ToolChoice::Required | ToolChoice::Named);
     if is_forced && let Some((field, _)) = constraint {
         let problem = format!("a job takes one constraint, and {field} has another");
         return Err(invalid("tool_choice", problem));
     }
-    let strict = tools::strict(&tools, is_forced || constraint.is_some())?;
+    let is_limited = allowed.len() < tools.len();
+    let strict = tools::strict(&tools, is_forced || is_limited || constraint.is_some())?;
     if job.add_generation_prompt == Some(true) && job.continue_final_message == Some(true) {
         let problem = "it opens a new turn, so it can't be combined with continue_final_message";
         return Err(invalid("add_generation_prompt", problem));
@@ -43,18 +45,18 @@ pub(super) fn chat(
     let prompt = render(model, job, job.add_generation_prompt != Some(false), warnings)?;
 
     let may_call = !tools.is_empty() && choice != ToolChoice::None;
-    if may_call && model.parsers.tools.is_none() {
+    if may_call && model.chat.parsers.tools().is_none() {
         warnings.add(
             "`tools`: the model's format for calls is unknown, so a call that is not forced comes \
              back as text: start the worker with --tool-parser",
         );
     }
-    let fallback = is_forced.then_some(ToolFormat::FALLBACK);
-    let format = model.parsers.tools.or(fallback).filter(|_| may_call);
+    let fallback = is_forced.then_some(&named::HERMES);
+    let format = model.chat.parsers.tools().or(fallback).filter(|_| may_call);
     let mut syntax = syntax(model, job, &prompt, format, &tools);
     syntax.recipients &= choice != ToolChoice::None;
 
-    let is_plain = format.is_none() && !syntax.channels;
+    let is_plain = format.is_none() && !syntax.channels && syntax.framing.markers.is_empty();
     let may_think = syntax.reasoning.is_some()
         && !matches!(syntax.opening, Opening::Answering | Opening::MidAnswer);
     let own = constraint.as_ref();
@@ -72,20 +74,18 @@ pub(super) fn chat(
         return Ok(Chat { prompt, syntax: None, strict });
     }
 
-    let is_allowed = |tool: &&Tool| !matches!(choice, ToolChoice::Named(name) if name != tool.name);
-    let allowed: Vec<_> = tools.iter().filter(is_allowed).collect();
     if is_forced && !capabilities.structural_tags {
         let engine = &capabilities.engine;
         warnings.add(format!(
             "`tool_choice`: {engine} forces just one call, with no reasoning before it"
         ));
         *constraint = Some(("tool_choice", bare_call(&allowed)));
-        let dialects = vec![ToolFormat::BARE];
         let bare = Syntax {
             reasoning: None,
             channels: false,
             recipients: false,
-            dialects,
+            dialects: &[named::LLAMA],
+            framing: Framing::default(),
             opening: Opening::Fresh,
             ..syntax
         };
@@ -95,8 +95,8 @@ pub(super) fn chat(
         let (grammar, field) = (Grammar(&syntax), own.map_or("tool_choice", |(field, _)| field));
         // A model that does not know the format would not know when to stop.
         let parallel = job.parallel_tool_calls != Some(false)
-            && !matches!(choice, ToolChoice::Named(_))
-            && model.parsers.tools.is_some();
+            && choice != ToolChoice::Named
+            && model.chat.parsers.tools().is_some();
         let answer = own.map(|(_, own)| grammar.answer(own));
         let calls = format.map(|format| grammar.calls(format, &allowed, parallel));
         let endings: Result<_, _> = answer.into_iter().chain(calls).collect();
@@ -104,11 +104,16 @@ pub(super) fn chat(
             Some((field, grammar.turn(endings.map_err(|problem| invalid(field, problem))?)));
         syntax.constrained = true;
         syntax.constrains_answer = !is_forced;
-    } else if let Some(format) = format.filter(|_| !strict.is_empty() && takes_tag(model, job)) {
-        // Without this, a call that is not valid is still found, and fails the job.
-        let loose = Vec::from_iter(tools.iter().map(|tool| tool.if_strict(format)));
-        let tag = Grammar::free_calls(format, &Vec::from_iter(&loose));
-        *constraint = tag.map_err(|problem| invalid("tools", problem))?.map(|tag| ("tools", tag));
+    } else if let Some(format) = format.filter(|_| !strict.is_empty() || is_limited) {
+        // Without this, a strict call that is not valid is still found, and fails the job.
+        let loose = Vec::from_iter(allowed.iter().map(|tool| tool.if_strict(format)));
+        if takes_tag(model, job) {
+            let tag = Grammar(&syntax).free_calls(format, &Vec::from_iter(&loose));
+            *constraint = tag.map_err(|problem| invalid("tools", problem))?.map(|it| ("tools", it));
+        }
+        if is_limited && constraint.is_none() {
+            warnings.add("`tool_choice`: here nothing keeps the model to the allowed tools");
+        }
     }
     Ok(Chat { prompt, syntax: (!is_plain || syntax.reasoning.is_some()).then_some(syntax), strict })
 }
@@ -127,8 +132,14 @@ pub(super) fn render(
 ) -> Result<String, JobError> {
     let problem = "the model has no chat template: send a completion, or start the worker with \
                    --chat-template";
-    let templates = model.templates.as_ref().ok_or_else(|| unsupported("messages", problem))?;
-    templates.for_job(job).render(job, model.parsers.tools, opens_turn, warnings)
+    let templates =
+        model.chat.templates.as_ref().ok_or_else(|| unsupported("messages", problem))?;
+    let rendering = Rendering { opens_turn, specials: specials(model, job) };
+    templates.for_job(job).render(job, rendering, warnings)
+}
+
+fn specials<'a>(model: &'a Model, job: &Job) -> Option<&'a Specials> {
+    (job.trust_special_tokens != Some(true)).then_some(&model.chat.specials)
 }
 
 fn syntax(
@@ -138,29 +149,25 @@ fn syntax(
     format: Option<&'static ToolFormat>,
     tools: &[Tool],
 ) -> Syntax {
-    let (reasoning, channels) = (model.parsers.reasoning, model.parsers.has_channels());
-    let is_harmony = |format: &ToolFormat| format.name == harmony::NAME;
-    let argument_types = |tool: &Tool| {
-        let root = tool.parameters?;
-        let properties = root.get("properties")?.as_object()?.iter();
-        Some(properties.map(|(name, schema)| (name.clone(), Types::of(schema, root))).collect())
-    };
-    let marked = format.filter(|format| !is_harmony(format));
-    Syntax {
-        reasoning,
-        channels,
-        recipients: format.or(model.parsers.tools).is_some_and(is_harmony),
-        dialects: marked.into_iter().flat_map(ToolFormat::dialects).collect(),
-        tools: (tools.iter())
-            .map(|tool| (tool.name.to_owned(), argument_types(tool).unwrap_or_default()))
-            .collect(),
-        opening: match channels {
-            true => Opening::of_channels(prompt),
-            false => Opening::of(prompt, continued_text(job).as_deref(), reasoning),
-        },
-        constrained: false,
-        constrains_answer: false,
+    let keys = |tool: &Tool| tool.parameters.map(Types::of_properties).unwrap_or_default();
+    let tools = tools.iter().map(|tool| (tool.name.to_owned(), keys(tool))).collect();
+    let mut syntax = Syntax::new(&model.chat.parsers, tools);
+    match format {
+        None => syntax.dialects = &[],
+        Some(format) if model.chat.parsers.tools().is_none() => {
+            syntax.dialects = std::slice::from_ref(format);
+        }
+        Some(_) => {}
     }
+    // As it stands in the prompt.
+    let continued = continued_text(job)
+        .map(|text| specials(model, job).and_then(|it| it.broken(&text)).unwrap_or(text));
+    syntax.opening = match syntax.channels {
+        true => Opening::of_channels(prompt),
+        false => Opening::of(prompt, continued.as_deref(), syntax.reasoning),
+    };
+    syntax.is_led = continued.is_none() && prompt.trim_end().ends_with(syntax.framing.lead);
+    syntax
 }
 
 fn continued_text(job: &Job) -> Option<String> {

@@ -18,7 +18,6 @@ use std::sync::Arc;
 use inferry_generation::{Constraint, Sampling};
 use inferry_schemas::{ErrorKind, Job, JobError, JobKind, Stop};
 
-use crate::format::Ids;
 use crate::model::Model;
 use crate::output::{CallIds, Rules, StopString};
 use crate::plan::Plan;
@@ -93,10 +92,7 @@ impl Checked {
             strict,
             call_ids: CallIds {
                 job_id: job.job_id.clone().unwrap_or_default(),
-                short: model
-                    .parsers
-                    .tools
-                    .is_some_and(|format| matches!(format.ids, Ids::Short(_))),
+                short: model.chat.has_short_ids(),
             },
             constraint_field,
             warnings: warnings.into_list(),

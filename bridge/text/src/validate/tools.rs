@@ -22,7 +22,7 @@ pub(crate) struct Tool<'a> {
 impl Tool<'_> {
     /// Itself, or one that takes any arguments. Only JSON can be read without their names.
     pub fn if_strict(&self, format: &ToolFormat) -> Self {
-        let is_kept = self.strict || matches!(format.body, Body::Python | Body::Tags(_));
+        let is_kept = self.strict || matches!(format.body, Body::Literal(_) | Body::Tags(_));
         static ANY: LazyLock<Map<String, Value>> =
             LazyLock::new(|| Map::from_iter([("additionalProperties".to_owned(), true.into())]));
         Self { parameters: if is_kept { self.parameters } else { Some(&ANY) }, ..*self }
@@ -30,11 +30,11 @@ impl Tool<'_> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ToolChoice<'a> {
+pub(super) enum ToolChoice {
     None,
     Auto,
     Required,
-    Named(&'a str),
+    Named,
 }
 
 pub(super) fn tools(job: &Job) -> Result<Vec<Tool<'_>>, JobError> {
@@ -107,20 +107,41 @@ fn tool(tool: &Value) -> Result<Tool<'_>, String> {
     Ok(Tool { name, parameters, strict: function["strict"] == true })
 }
 
-pub(super) fn choice<'a>(job: &'a Job, tools: &[Tool]) -> Result<ToolChoice<'a>, JobError> {
-    let Some(choice) = &job.tool_choice else { return Ok(ToolChoice::Auto) };
-    let name = choice["function"]["name"].as_str().filter(|_| choice["type"] == "function");
-    match (choice.as_str(), name) {
-        (Some("none"), _) => Ok(ToolChoice::None),
-        (Some("auto"), _) => Ok(ToolChoice::Auto),
+/// The job's choice, and the tools that it leaves.
+pub(super) fn choice<'a>(
+    job: &Job,
+    tools: &'a [Tool<'a>],
+) -> Result<(ToolChoice, Vec<&'a Tool<'a>>), JobError> {
+    let all = |choice| Ok((choice, tools.iter().collect()));
+    let Some(choice) = &job.tool_choice else {
+        return Ok((ToolChoice::Auto, tools.iter().collect()));
+    };
+    let only = |choice, named: &[Value]| {
+        let names = BTreeSet::from_iter(named.iter().map(|it| it["function"]["name"].as_str()));
+        let allowed = Vec::from_iter(tools.iter().filter(|it| names.contains(&Some(it.name))));
+        let mut names = names.into_iter().map(Option::unwrap_or_default);
+        match names.find(|name| !allowed.iter().any(|tool| tool.name == *name)) {
+            Some(name) => Err(format!("{name:?} is not the name of any of the job's tools")),
+            None => Ok((choice, allowed)),
+        }
+    };
+    let listed = &choice["allowed_tools"];
+    let some = listed["tools"].as_array().filter(|_| choice["type"] == "allowed_tools");
+    match (choice.as_str(), some.map(Vec::as_slice), listed["mode"].as_str()) {
+        (Some("none"), ..) | (_, Some([]), Some("auto")) => all(ToolChoice::None),
+        (Some("auto"), ..) => all(ToolChoice::Auto),
         _ if tools.is_empty() => Err(r#"with no tools, it must be "none" or "auto""#.to_owned()),
-        (Some("required"), _) => Ok(ToolChoice::Required),
-        (_, Some(name)) if tools.iter().any(|tool| tool.name == name) => Ok(ToolChoice::Named(name)),
-        (_, Some(name)) => Err(format!("{name:?} is not the name of any of the job's tools")),
-        _ => Err(
-            r#"must be "none", "auto", "required" or {"type": "function", "function": {"name": …}}"#
-                .to_owned(),
-        ),
+        (Some("required"), ..) => all(ToolChoice::Required),
+        (_, Some(some), Some("auto")) => only(ToolChoice::Auto, some),
+        (_, Some(some @ [_, ..]), Some("required")) => only(ToolChoice::Required, some),
+        _ if choice["type"] == "function" && choice["function"]["name"].is_string() => {
+            only(ToolChoice::Named, std::slice::from_ref(choice))
+        }
+        _ => Err(concat!(
+            r#"must be "none", "auto", "required", {"type": "function", "function": {"name": …}} "#,
+            r#"or {"type": "allowed_tools", "allowed_tools": {"mode": …, "tools": […]}}"#
+        )
+        .to_owned()),
     }
     .map_err(|problem| invalid("tool_choice", problem))
 }

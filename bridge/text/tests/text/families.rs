@@ -1,5 +1,8 @@
 //! A toy tokenizer under a real family's template.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
 use inferry_testkit::Toy;
 use serde_json::json;
 
@@ -76,7 +79,9 @@ pub fn load_with(toy: &Toy, source: &str, options: ModelOptions) -> Arc<Model> {
 }
 
 pub fn family(name: &str) -> Arc<Model> {
-    load_with(&Toy::byte_level(&[]), source(name), ModelOptions::default())
+    static MODELS: Mutex<BTreeMap<String, Arc<Model>>> = Mutex::new(BTreeMap::new());
+    let load = || load_with(&Toy::byte_level(&[]), source(name), ModelOptions::default());
+    Arc::clone(MODELS.lock().unwrap().entry(name.to_owned()).or_insert_with(load))
 }
 
 /// The job's prompt, on a byte-level toy with no tokens of its own.
@@ -141,13 +146,7 @@ pub fn assert_reads(name: &str, job: &Value, rows: &[(&str, Value)]) {
 
 /// What the model would write for these calls, as its template renders them.
 pub fn written(name: &str, job: &Value, calls: &[(&str, Value)]) -> String {
-    thread_local!(static MODELS: std::cell::RefCell<std::collections::HashMap<String, Arc<Model>>> = Default::default());
-    let model = MODELS.with_borrow_mut(|models| {
-        // DeepSeek's templates take arguments only as text.
-        let source = source(name).replace("['arguments'] + ", "['arguments'] | tojson + ");
-        let load = || load_with(&Toy::byte_level(&[]), &source, ModelOptions::default());
-        Arc::clone(models.entry(name.to_owned()).or_insert_with(load))
-    });
+    let model = family(name);
     let calls = calls.iter().map(|(name, arguments)| {
         let function = json!({"name": name, "arguments": arguments.to_string()});
         json!({"id": "call00001", "type": "function", "function": function})

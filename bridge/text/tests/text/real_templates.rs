@@ -6,6 +6,7 @@ use crate::families::*;
 use crate::*;
 
 /// The hashes are of what transformers 5.19 renders, with today's date as `DATE`. Null is a refusal.
+/// DeepSeek's template gets its arguments as text.
 #[test]
 fn prompts_equal_those_of_transformers() {
     let expected: Value = serde_json::from_str(include_str!("prompt_hashes.json")).unwrap();
@@ -44,7 +45,7 @@ fn the_parsers_follow_from_the_template() {
         ("smollm2", "none", "none"),
         ("llama3", "none", "none"),
         ("gemma3", "none", "none"),
-        ("gemma4", "none", "gemma"),
+        ("gemma4", "learnt", "gemma"),
         ("deepseek_r1_distill", "deepseek", "think"),
         ("mistral_medium_3_5", "mistral", "mistral"),
     ];

@@ -142,15 +142,31 @@ fn a_continued_message_ends_the_prompt() {
 fn a_template_that_refuses_or_runs_away_fails_the_job() {
     for (template, words) in [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "fuel"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "too many steps",
+        ),
         (
             "{% set n = namespace(s='ab') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-            "fuel",
+            "keeps growing",
+        ),
+        ("{% macro f(text) %}{{ f(text ~ text) }}{% endmacro %}{{ f('ab') }}", "keeps growing"),
+        (
+            "{% set n = namespace(s='ab') %}{% for a in range(99) %}\
+             {% set n.s %}{{ n.s }}{{ n.s }}{% endset %}{% endfor %}",
+            "keeps growing",
+        ),
+        (
+            "{% macro f(n) %}{% set s = f(n - 1) if n else 'ab' %}{{ s ~ s }}{% endmacro %}{{ f(50) }}",
+            "keeps growing",
         ),
         ("{% for a in range(99999) %}{{ 'a' * 999999 }}{% endfor %}", "bytes at most"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     ] {
-        let error = render(template, &json!({})).unwrap_err();
+        let model = load(&with_file(Toy::byte_level(&[]).files(), "chat_template.jinja", template));
+        let job = json!({"messages": [{"role": "user", "content": "Hej"}]});
+        let error = try_plan(&model, &job).err().unwrap();
         assert!(error.code == 400 && error.message.contains(words), "{error}");
+        assert!(model.template_warnings()[0].contains("the chat template fails"), "{template}");
     }
 }

@@ -1,6 +1,7 @@
 //! The steps of `tokenizers`, in its order, on plain strings.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use serde_json::Value;
 use unicode_normalization_alignments::{IsNormalized, UnicodeNormalization, is_nfc_quick};
@@ -12,6 +13,7 @@ use super::merges::Symbols;
 use super::recent::Recent;
 use super::words::Splitter;
 use crate::model::spelling::byte_level_alphabet;
+use crate::template::breaker;
 
 pub(super) struct Fast {
     pub pipeline: Pipeline<Bpe>,
@@ -118,7 +120,9 @@ impl Fast {
         is_first: bool,
         ids: &mut Vec<u32>,
     ) -> Result<(), EndlessWord> {
-        let mut passage = Cow::from(passage);
+        let is_broken = passage.contains(breaker());
+        let mut passage: Cow<_> =
+            if is_broken { passage.replace(breaker(), "").into() } else { passage.into() };
         if let Some(space) = self.metaspace {
             passage = passage.replace(' ', space.encode_utf8(&mut [0; 4])).into();
         }
@@ -128,7 +132,7 @@ impl Fast {
         {
             passage.to_mut().insert(0, space);
         }
-        if self.recent.recall(&passage, ids) {
+        if !is_broken && self.recent.recall(&passage, ids) {
             return Ok(());
         }
         let (start, bpe) = (ids.len(), self.pipeline.get_model());
@@ -145,7 +149,28 @@ impl Fast {
             };
             is_whole &= bpe.encode(word, &mut symbols, ids).is_ok();
         });
-        is_whole.then(|| self.recent.keep(&passage, &ids[start..])).ok_or(EndlessWord)
+        if is_broken {
+            // Merges may lead to a special token, too.
+            let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
+            let spelt: HashSet<_> = (HashSet::<&u32>::from_iter(&ids[start..]).into_iter())
+                .filter(|id| {
+                    added.get(id).is_some_and(|it| it.special && passage.contains(&it.content))
+                })
+                .copied()
+                .collect();
+            for id in ids.split_off(start) {
+                let Some(token) = added.get(&id).filter(|_| spelt.contains(&id)) else {
+                    ids.push(id);
+                    continue;
+                };
+                for character in token.content.chars() {
+                    bpe.encode(character.encode_utf8(&mut [0; 4]), &mut symbols, ids)?;
+                }
+            }
+        } else if is_whole {
+            self.recent.keep(&passage, &ids[start..]);
+        }
+        is_whole.then_some(()).ok_or(EndlessWord)
     }
 }
 

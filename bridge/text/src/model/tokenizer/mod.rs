@@ -14,11 +14,12 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::{
-    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, PostProcessorWrapper,
-    PreTokenizerWrapper, TokenizerImpl,
+    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, OffsetType, PostProcessorWrapper,
+    PreTokenizer, PreTokenizerWrapper, TokenizerImpl,
 };
 
 use super::LoadError;
+use crate::template::breaker;
 use fast::Fast;
 
 type Pipeline<M> =
@@ -80,10 +81,7 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
         match &self.encoder {
             Encoder::Fast(fast) => fast.encode(text).map_err(|error| error.to_string()),
-            Encoder::Library(pipeline) => match pipeline.encode_fast(text, false) {
-                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-                Err(error) => Err(error.to_string()),
-            },
+            Encoder::Library(pipeline) => encode(pipeline, text).map_err(|it| it.to_string()),
         }
     }
 
@@ -111,6 +109,34 @@ impl Tokenizer {
             Encoder::Library(pipeline) => pipeline.token_to_id(spelling),
         }
     }
+}
+
+/// The library's own steps, with the breakers taken out once it has found the added tokens.
+fn encode(pipeline: &Pipeline<ModelWrapper>, text: &str) -> tokenizers::Result<Vec<u32>> {
+    let added = pipeline.get_added_vocabulary();
+    let mut words = added.extract_and_normalize(pipeline.get_normalizer(), text);
+    let is_broken = text.contains(breaker());
+    if is_broken {
+        words.normalize(|passage| passage.replace(breaker(), ""))?;
+    }
+    pipeline.get_pre_tokenizer().map_or(Ok(()), |step| step.pre_tokenize(&mut words))?;
+    let model = pipeline.get_model();
+    words.tokenize(|word| {
+        let (word, mut tokens) = (word.get(), Vec::new());
+        for token in model.tokenize(word)? {
+            // A vocabulary may have a special token as a piece of its own, too.
+            let is_spelt = word.get(token.offsets.0..token.offsets.1) == Some(&token.value);
+            if is_broken && is_spelt && added.is_special_token(&token.value) {
+                for character in token.value.chars() {
+                    tokens.extend(model.tokenize(character.encode_utf8(&mut [0; 4]))?);
+                }
+            } else {
+                tokens.push(token);
+            }
+        }
+        Ok(tokens)
+    })?;
+    Ok(words.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
 }
 
 /// The ids that the tokenizer puts before a text, and its tokens.
