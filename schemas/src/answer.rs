@@ -56,7 +56,7 @@ pub struct Choice {
     /// A vector for each position that the engine reports.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hidden_states: Vec<Vec<f32>>,
-    /// With `echo` or `return_token_ids`, the prompt.
+    /// With `echo`, `prompt_logprobs` or `return_token_ids`, the prompt.
     pub prompt: Option<PromptEcho>,
 }
 

@@ -1,4 +1,4 @@
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
@@ -47,11 +47,20 @@ impl ResponseFormat {
 #[serde(expecting = "an object with a schema")]
 #[non_exhaustive]
 pub struct NamedSchema {
-    /// The schema, which is enforced whatever `strict` says.
+    /// The schema, which is enforced whatever `strict` says. Unset, it is any JSON object.
+    #[serde(default = "any_object", deserialize_with = "or_any_object")]
     pub schema: JsonSchema,
     /// `name`, `description` and `strict`, which have no effect.
     #[serde(flatten)]
     pub other: Map<String, Value>,
+}
+
+fn any_object() -> JsonSchema {
+    JsonSchema::Object(Map::from_iter([("type".to_owned(), "object".into())]))
+}
+
+fn or_any_object<'de, D: Deserializer<'de>>(field: D) -> Result<JsonSchema, D::Error> {
+    Ok(Option::deserialize(field)?.unwrap_or_else(any_object))
 }
 
 /// vLLM's `structured_outputs`. Set exactly one field.

@@ -77,7 +77,7 @@ pub struct PromptEcho {
     /// The prompt's ids.
     #[serde(default)]
     pub token_ids: Vec<u32>,
-    /// With `echo` and `logprobs`, one for each id.
+    /// With `prompt_logprobs`, or with `echo` and `logprobs`, one for each id.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub logprobs: Vec<Logprob>,
     /// True on all but the last piece of a prompt that was split to fit the server's limit.

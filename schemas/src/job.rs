@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
-use crate::parse::whole;
+use crate::parse::{unless_off, whole, whole_unless_off};
 use crate::{FinishReason, JsonSchema, Message, ResponseFormat, StructuredOutputs};
 
 /// Which of a model's two subjects a job goes to.
@@ -49,6 +49,8 @@ pub struct Job {
     pub parallel_tool_calls: Option<bool>,
     /// Chat: passed to the template under this name.
     pub reasoning_effort: Option<String>,
+    /// Chat: send the model's reasoning. True unless set. The model reasons either way.
+    pub include_reasoning: Option<bool>,
     /// Chat: more variables for the template.
     pub chat_template_kwargs: Option<Map<String, Value>>,
     /// Chat: go on with the last message, and do not open a new one.
@@ -68,6 +70,17 @@ pub struct Job {
 
     /// A bool for a chat; the number of alternatives for a completion.
     pub logprobs: Option<Logprobs>,
+    /// Send the prompt's logprobs in a `prompt` frame, each with this many alternatives.
+    #[serde(default, deserialize_with = "whole_unless_off")]
+    pub prompt_logprobs: Option<i64>,
+    /// Cut a longer prompt to this many tokens. -1 is the most that leave room for an answer.
+    #[serde(default, deserialize_with = "whole_unless_off")]
+    pub truncate_prompt_tokens: Option<i64>,
+    /// The end of the prompt that is cut off: `left`, unless it is set to `right`.
+    pub truncation_side: Option<String>,
+    /// Only a tenant's jobs with the same salt share an engine's cache.
+    #[serde(default, deserialize_with = "unless_off")]
+    pub cache_salt: Option<String>,
     /// The most tokens in a choice. Unset: the rest of the context for a chat, 16 for a completion.
     #[serde(default, deserialize_with = "whole")]
     pub max_tokens: Option<i64>,
@@ -85,7 +98,7 @@ pub struct Job {
     pub seed: Option<i64>,
     /// 0 to 2; 0 is greedy.
     pub temperature: Option<f64>,
-    /// Above 0, up to 1.
+    /// 0 to 1; 0 leaves only the likeliest token.
     pub top_p: Option<f64>,
     /// 0 and -1 turn it off.
     #[serde(default, deserialize_with = "whole")]
@@ -100,6 +113,12 @@ pub struct Job {
     pub repetition_penalty: Option<f64>,
     /// From token id, in decimal, to a bias of -100 to 100.
     pub logit_bias: Option<BTreeMap<String, f64>>,
+    /// The only tokens that may be sampled.
+    #[serde(default, deserialize_with = "unless_off")]
+    pub allowed_token_ids: Option<Vec<u32>>,
+    /// Words whose last token is never sampled after their others.
+    #[serde(default, deserialize_with = "unless_off")]
+    pub bad_words: Option<Vec<String>>,
     /// Text that ends a choice.
     pub stop: Option<Stop>,
     /// Tokens that end a choice.

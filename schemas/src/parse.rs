@@ -2,7 +2,7 @@ mod budget;
 
 use serde::de::{DeserializeOwned, Error as _, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 use serde_path_to_error::Segment;
 
 use crate::{ErrorKind, Job, JobError};
@@ -67,6 +67,22 @@ pub(crate) fn whole<'de, D: Deserializer<'de>>(field: D) -> Result<Option<i64>, 
         Some(float) => Ok(Some(float as i64)),
         None => serde_json::from_value(value).map_err(D::Error::custom),
     }
+}
+
+/// Reads `false` and an empty value as unset, whatever the field's type: they ask for nothing.
+pub(crate) fn unless_off<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
+    match Value::deserialize(field)? {
+        value if [json!(false), json!(""), json!([]), json!({})].contains(&value) => Ok(None),
+        value => serde_json::from_value(value).map_err(D::Error::custom),
+    }
+}
+
+pub(crate) fn whole_unless_off<'de, D: Deserializer<'de>>(
+    field: D,
+) -> Result<Option<i64>, D::Error> {
+    whole(unless_off::<_, Value>(field)?.unwrap_or_default()).map_err(D::Error::custom)
 }
 
 struct FindStream<'a>(&'a mut bool);

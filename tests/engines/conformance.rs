@@ -78,6 +78,17 @@ fn forwarded() -> Vec<(Value, Value)> {
         (json!({"stop_token_ids": [9]}), json!({"stop_token_ids": [9, EOS]})),
         (json!({"ignore_eos": true}), json!({"ignore_eos": true, "stop_token_ids": []})),
         (json!({"logprobs": 0}), json!({"logprobs": 0, "prompt_logprobs": null})),
+        (json!({"prompt_logprobs": 2}), json!({"prompt_logprobs": 2})),
+        (json!({"top_p": 0, "top_k": 9}), json!({"top_p": 1.0, "top_k": 1})),
+        (json!({"truncate_prompt_tokens": 2}), json!({"prompt": [98, 99]})),
+        (
+            json!({"truncate_prompt_tokens": 2, "truncation_side": "right"}),
+            json!({"prompt": [97, 98]}),
+        ),
+        (
+            json!({"prompt": "x".repeat(600), "truncate_prompt_tokens": -1}),
+            json!({"prompt": vec![120; 499], "max_tokens": 1}),
+        ),
     ];
     let as_they_are = json!({
         "max_tokens": 9, "min_tokens": 1, "temperature": 0.0, "top_p": 0.25, "top_k": 3, "min_p": 0.125,
@@ -121,6 +132,8 @@ fn applied() -> Vec<(Value, Value)> {
     };
     let prompt = json!({"index": 0, "text": "xy", "token_ids": [120, 121], "more": false,
         "logprobs": [entry(120, "x", Value::Null), with_top(121, "y")]});
+    let mut scores = prompt.clone();
+    scores.as_object_mut().unwrap().remove("text");
     vec![
         (
             json!({"stream": true, "model": MODEL, "n": 1, "timeout_ms": 60_000}),
@@ -148,6 +161,26 @@ fn applied() -> Vec<(Value, Value)> {
         (
             json!({"prompt": "xy", "echo": true, "logprobs": 2, "max_tokens": 0}),
             json!({"prompt": prompt, "token_ids": []}),
+        ),
+        (
+            json!({"prompt": "xy", "prompt_logprobs": 2}),
+            json!({"prompt": scores, "text": "abc", "logprobs": null}),
+        ),
+        (
+            json!({"prompt": "xy", "prompt_logprobs": 2, "logprobs": 0, "max_tokens": 1}),
+            json!({"prompt": scores, "logprobs": [entry(97, "a", json!(-4.0))]}),
+        ),
+        (
+            json!({"prompt": "xy", "prompt_logprobs": 2, "max_tokens": 0}),
+            json!({"prompt": scores, "token_ids": []}),
+        ),
+        (
+            json!({"prompt_logprobs": 2, "resume": [{"index": 0, "token_ids": [120]}]}),
+            json!({"prompt": null, "text": "abc"}),
+        ),
+        (
+            json!({"prompt": "wxy", "truncate_prompt_tokens": 2, "echo": true, "logprobs": 2, "max_tokens": 0}),
+            json!({"prompt": prompt}),
         ),
     ]
 }
@@ -258,6 +291,38 @@ async fn what_an_engine_lacks_is_refused_or_warned_of_in_its_name() {
 }
 
 #[tokio::test]
+async fn masks_and_salts_reach_an_engine_that_takes_them_also_in_a_continuation() {
+    use Protocol::{SglangNative, Trtllm, VllmNative};
+    let cases: [(_, _, _, &[Protocol]); 3] = [
+        ("allowed_token_ids", json!([97, EOS]), json!([97, EOS]), &[VllmNative]),
+        ("bad_words", json!(["z", " xy"]), json!([[122], [120, 121]]), &[VllmNative, Trtllm]),
+        // The SHA-256 of the tenant's name, a NUL and the salt.
+        (
+            "cache_salt",
+            json!("s"),
+            json!("0c845396216bbbd0e2d5be5e784c189ee8b6758c3022e96cd01418bd94ff151c"),
+            &[VllmNative, SglangNative],
+        ),
+    ];
+    for setup in setups().await {
+        let protocol = setup.engine.server.protocol;
+        for (field, value, expected, takers) in &cases {
+            for resume in [Value::Null, json!([{"index": 0, "token_ids": [97]}])] {
+                let job = json!({*field: value, "resume": resume});
+                let (seen, frames) = setup.run(&job, &[97, EOS]).await;
+                if takers.contains(&protocol) {
+                    assert_eq!(seen[field], *expected, "{} {job}", setup.name);
+                    assert_eq!(folded(frames)["choices"][0]["text"], "a");
+                } else {
+                    assert_has(&frames[0], &json!({"code": 400, "param": field}), &setup.name);
+                    assert!(frames[0]["message"].as_str().unwrap().contains(protocol.name()));
+                }
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn jobs_that_kill_engines_never_reach_one() {
     for setup in setups().await {
         for job in [
@@ -315,9 +380,11 @@ async fn failures_and_cancels_look_the_same() {
 fn every_job_field_has_a_case() {
     // These only shape the prompt's text, which is the same for every engine.
     let mut covered = json!({"reasoning_effort": 0,
-        "chat_template_kwargs": 0, "continue_final_message": 0});
+        "chat_template_kwargs": 0, "continue_final_message": 0, "add_generation_prompt": 0,
+        "trust_special_tokens": 0});
     let in_tests_of_their_own = json!({"seed": 0, "return_hidden_states": 0, "fingerprint": 0, "job_id": 0,
-        "lease_ms": 0, "resume": 0, "priority": 0});
+        "lease_ms": 0, "resume": 0, "priority": 0, "include_reasoning": 0, "allowed_token_ids": 0,
+        "bad_words": 0, "cache_salt": 0});
     let jobs = forwarded().into_iter().chain(applied()).map(|(job, _)| job);
     for job in
         jobs.chain(constraints().into_iter().map(|(job, _)| job)).chain([in_tests_of_their_own])
@@ -348,6 +415,17 @@ async fn a_tenants_cache_salt_reaches_the_engine_or_the_worker_says_that_it_cann
             let client = client.with_tenant(tenant.parse().unwrap());
             let _stream = client.stream(MODEL, &inferry_schemas::Job::completion("x")).await;
             assert_eq!(engine.next_call().await.seen.0["cache_salt"], salt);
+        }
+        // No salt of a job's own gives another tenant's, with or without one of that tenant's jobs.
+        let mut salts = vec![json!("a"), json!("b"), Value::Null];
+        for (tenant, own) in [("open", "a"), ("b", "a"), ("a", "a"), ("a", "bc"), ("ab", "c")] {
+            let client = inferry_client::Client::new(worker.bus.nats.clone());
+            let mut job = inferry_schemas::Job::completion("x");
+            job.cache_salt = Some(own.to_owned());
+            let _stream = client.with_tenant(tenant.parse().unwrap()).stream(MODEL, &job).await;
+            let salt = engine.next_call().await.seen.0["cache_salt"].take();
+            assert!(!salts.contains(&salt), "{tenant} {own}: {salt}");
+            salts.push(salt);
         }
         assert!(!worker.process.stderr().contains("cache_salt"));
     }

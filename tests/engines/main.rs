@@ -6,6 +6,7 @@ mod caches;
 mod conformance;
 mod detection;
 mod guided;
+mod masks;
 mod pool;
 mod quirks;
 mod split;

@@ -72,8 +72,8 @@ async fn answers_equal_those_of_vllms_http_server() {
         assert_same_answer(&fleet.bus.nats, name).await;
     }
     let (ours, theirs) = rerun(&fleet.bus.nats, "cmpl_top_p_0").await;
-    let expected = &theirs["response"]["error"];
-    assert_eq!((&ours["code"], &ours["param"]), (&expected["code"], &expected["param"]));
+    // vLLM refuses it, and OpenAI does not.
+    assert_eq!((&ours["type"], &theirs["http_status"]), (&json!("result"), &json!(400)));
 }
 
 #[tokio::test]
@@ -188,6 +188,59 @@ async fn every_sampling_field_is_taken() {
     } else {
         assert_eq!(result["code"], 400, "{result}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a real engine: ./dev real"]
+async fn vllms_own_fields_are_honoured_or_refused() {
+    let fleet = Fleet::start().await;
+    let ask = async |mut job: Value| {
+        let usual =
+            json!({"prompt": "The capital of France is", "max_tokens": 1, "temperature": 0});
+        for (field, value) in usual.as_object().unwrap() {
+            job.as_object_mut().unwrap().entry(field).or_insert(value.clone());
+        }
+        fleet.ask(job).await
+    };
+    let choice = async |job| ask(job).await["choices"][0].take();
+    assert_eq!(choice(json!({"top_p": 0, "temperature": 2})).await["text"], " Paris");
+
+    let scored = choice(json!({"prompt_logprobs": 2})).await;
+    let echoed = choice(json!({"echo": true, "logprobs": 2})).await;
+    let tops = |choice: &Value| {
+        let entries = list(&choice["prompt"]["logprobs"]).iter().skip(1);
+        Vec::from_iter(entries.flat_map(|it| list(&it["top_logprobs"])).map(|it| it["id"].clone()))
+    };
+    assert_eq!((tops(&scored).len(), tops(&scored)), (8, tops(&echoed)));
+    let long = format!("{}The capital of France is", "Never mind. ".repeat(9000));
+    let cut = ask(json!({"prompt": long, "truncate_prompt_tokens": 5})).await;
+    assert_eq!(cut["usage"]["prompt_tokens"], 5);
+    assert_eq!(cut["choices"][0]["text"], " Paris");
+
+    if fleet.engine.ends_with("native") {
+        let mut cached = Vec::new();
+        for salt in ["a", "a", "b"] {
+            let result = ask(json!({"prompt": vec![583; 300], "cache_salt": salt})).await;
+            cached.push(result["usage"]["cached_tokens"].as_u64().unwrap() > 0);
+        }
+        assert_eq!(cached, [false, true, false]);
+    }
+    let allowed = ask(json!({"allowed_token_ids": [583]})).await;
+    if fleet.engine != "vllm-native" {
+        return assert_eq!(allowed["param"], "allowed_token_ids");
+    }
+    assert_eq!(allowed["choices"][0]["token_ids"], json!([583]));
+    let free = choice(json!({"max_tokens": 2})).await;
+    let barred = choice(json!({"max_tokens": 4, "bad_words": ["Paris."]})).await;
+    assert_eq!(
+        (&free["text"], &free["token_ids"][0]),
+        (&json!(" Paris."), &barred["token_ids"][0])
+    );
+    assert_ne!(free["token_ids"][1], barred["token_ids"][1]);
+    // The word is cut in two by a continuation.
+    let resume = json!([{"index": 0, "token_ids": [free["token_ids"][0]]}]);
+    let rest = choice(json!({"max_tokens": 4, "bad_words": ["Paris."], "resume": resume})).await;
+    assert_eq!(list(&rest["token_ids"]), &list(&barred["token_ids"])[1..]);
 }
 
 #[tokio::test]

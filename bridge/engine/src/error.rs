@@ -3,6 +3,15 @@ use std::error::Error as _;
 use tonic::{Code, ConnectError, Status};
 
 const UNREACHABLE: &str = "it takes no connection: ";
+/// What engines write before the limit, when they refuse a prompt as too long.
+const BEFORE_CONTEXT_LIMIT: [&str; 6] = [
+    "maximum context length is ",
+    "maximum model length of ",
+    "maximum allowed length (",
+    "model's context length (",
+    "exceed max_num_tokens (",
+    "exceed max_seq_len (",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EngineError {
@@ -55,6 +64,11 @@ impl EngineError {
         if is_full { Self::Overloaded(message) } else { Self::Lost(message) }
     }
 
+    /// The engine's own limit, if it has refused a prompt as too long.
+    pub fn context_limit(&self) -> Option<u32> {
+        if let Self::Rejected(message) = self { context_limit(message) } else { None }
+    }
+
     /// Whether the call is sure to have never reached its server.
     pub(crate) fn is_unreachable(&self) -> bool {
         matches!(self, Self::Lost(message) if message.starts_with(UNREACHABLE))
@@ -73,6 +87,12 @@ impl EngineError {
     pub(crate) fn unfinished() -> Self {
         Self::Aborted("its stream ended with no finish reason".to_owned())
     }
+}
+
+fn context_limit(message: &str) -> Option<u32> {
+    BEFORE_CONTEXT_LIMIT.iter().find_map(|words| {
+        message.split_once(words)?.1.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
+    })
 }
 
 impl From<Status> for EngineError {
@@ -98,6 +118,8 @@ impl From<Status> for EngineError {
             Code::Cancelled => Self::Shed(message),
             Code::DeadlineExceeded => Self::Lost(message),
             Code::Unimplemented => Self::Unimplemented(message),
+            // TensorRT-LLM calls that an internal error.
+            _ if context_limit(&message).is_some() => Self::Rejected(message),
             _ => Self::Failed(message),
         }
     }

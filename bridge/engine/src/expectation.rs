@@ -89,12 +89,17 @@ pub(crate) fn can_take(server: &EngineInfo, fleet: &EngineInfo, call: &Generatio
     let fits_seed =
         |seed| able.seeded && able.seeds.contains(&seed) && able.unset_seed != Some(seed);
     let id_limit = server.vocab_size.unwrap_or(u32::MAX);
-    let mut ids = call.prompt.iter().chain(&sampling.stop_token_ids);
+    let mut ids =
+        call.prompt.iter().chain(&sampling.stop_token_ids).chain(&sampling.allowed_token_ids);
     call.prompt.len() + call.min_tokens.max(1) as usize <= server.context_length as usize
         && (able.constraints || sampling.constraint.is_none())
         && (able.structural_tags || !matches!(sampling.constraint, Some(Constraint::StructuralTag(_))))
         && (able.min_tokens || call.min_tokens == 0)
         && (able.hidden_states || !sampling.hidden_states)
+        && (able.allowed_token_ids || sampling.allowed_token_ids.is_empty())
+        && (able.bad_words || sampling.bad_words.is_empty())
+        // If the fleet takes no salt, this is a tenant's, of which the operator was warned.
+        && (able.cache_salt || !fleet.capabilities.cache_salt || sampling.cache_salt.is_none())
         && sampling.repetition_penalty <= able.max_repetition_penalty.into()
         && sampling.logit_bias.iter().all(|&(id, _)| id < able.biasable_ids.min(id_limit))
         && (sampling.logit_bias.is_empty() || able.takes_bias(sampling.vocab_size))

@@ -36,13 +36,14 @@ impl Protocol {
         self.is_sglang() || self == Self::VllmNative
     }
 
-    pub fn carries_cache_salt(self) -> bool {
-        matches!(self, Self::VllmNative | Self::SglangNative)
-    }
-
     /// What the protocol can do. One server's own settings may rule out more.
     pub fn capabilities(self) -> Capabilities {
-        let named = |engine| Capabilities::full(&format!("{engine} ({})", self.name()));
+        let named = |engine| Capabilities {
+            allowed_token_ids: self == Self::VllmNative,
+            bad_words: matches!(self, Self::VllmNative | Self::Trtllm),
+            cache_salt: matches!(self, Self::VllmNative | Self::SglangNative),
+            ..Capabilities::full(&format!("{engine} ({})", self.name()))
+        };
         match self {
             Self::VllmSmg => Capabilities {
                 hidden_states: false,

@@ -66,6 +66,8 @@ fn generation(folder: &str, recording: &Recording) -> Generation {
         presence_penalty: 0.0,
         repetition_penalty: 1.0,
         logit_bias: read::<BTreeMap<_, _>>(&seen["logit_bias"]).into_iter().collect(),
+        allowed_token_ids: Vec::new(),
+        bad_words: Vec::new(),
         vocab_size: Some(49_152),
         stop_token_ids: read(&seen["stop_token_ids"]),
         eos_token_ids: vec![EOS],

@@ -8,7 +8,7 @@ fn table() -> String {
         if able { "yes" } else { "400" }.to_owned()
     }
     type Cell = fn(&Capabilities) -> String;
-    let rows: [(&str, Cell); 9] = [
+    let rows: [(&str, Cell); 12] = [
         ("`seed`", |able| {
             match (able.seeded, able.seeds.end().count_ones(), *able.seeds.start()) {
                 (false, ..) => "a warning".to_owned(),
@@ -23,11 +23,14 @@ fn table() -> String {
         ("`repetition_penalty`", |able| format!("up to {}", able.max_repetition_penalty)),
         ("`min_tokens`", |able| yes_or_400(able.min_tokens)),
         ("`logit_bias`", |able| format!("{} entries", able.max_logit_bias)),
+        ("`allowed_token_ids`", |able| yes_or_400(able.allowed_token_ids)),
+        ("`bad_words`", |able| yes_or_400(able.bad_words)),
+        ("`cache_salt`", |able| yes_or_400(able.cache_salt)),
         ("Each constraint", |able| yes_or_400(able.constraints)),
         ("Reasoning before a constrained answer", |able| {
             if able.structural_tags { "yes" } else { "no" }.to_owned()
         }),
-        ("`top_logprobs`", |able| format!("up to {}", able.max_top_logprobs)),
+        ("`top_logprobs`, `prompt_logprobs`", |able| format!("up to {}", able.max_top_logprobs)),
         ("Logprobs are taken", |able| {
             if able.raw_logprobs { "before sampling fields" } else { "after them" }.to_owned()
         }),

@@ -43,6 +43,9 @@ pub struct Sampling {
     pub presence_penalty: f32,
     pub repetition_penalty: f32,
     pub logit_bias: Vec<(u32, f32)>,
+    /// Unless it is empty, no other token may be sampled.
+    pub allowed_token_ids: Vec<u32>,
+    pub bad_words: Vec<BadWord>,
     /// The length of the model's logits, if its files or the engine tell.
     pub vocab_size: Option<u32>,
     pub stop_token_ids: Vec<u32>,
@@ -75,6 +78,14 @@ impl Sampling {
         let eos = eos.filter(|id| !self.stop_token_ids.contains(id));
         self.stop_token_ids.iter().chain(eos).copied().collect()
     }
+}
+
+/// Tokens of which the last may not be sampled after the others.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BadWord {
+    pub ids: Vec<u32>,
+    /// For a protocol that takes several tokens only as text.
+    pub text: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

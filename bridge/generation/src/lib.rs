@@ -5,5 +5,5 @@ mod generation;
 mod step;
 
 pub use capabilities::{Capabilities, EngineInfo, Weights};
-pub use generation::{Constraint, Generation, Sampling};
+pub use generation::{BadWord, Constraint, Generation, Sampling};
 pub use step::{Finish, Step, Token};

@@ -2,12 +2,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use inferry_generation::{Generation, Sampling};
-use inferry_schemas::FinishReason;
+use inferry_schemas::{FinishReason, JobError};
 
 use crate::Guide;
 use crate::model::Model;
 use crate::output::{CallIds, Choice, Rules, StrictTools};
 use crate::split::Syntax;
+use crate::validate::too_long;
 
 /// A job that is valid and tokenized: all that its engine calls and its choices need.
 pub struct Plan {
@@ -36,6 +37,8 @@ pub(crate) struct Earlier {
 }
 
 pub(crate) struct Prompt {
+    /// The job's field that holds it.
+    pub field: &'static str,
     pub ids: Arc<[u32]>,
     /// The caller's own text, if it is to be echoed.
     pub text: Option<String>,
@@ -54,18 +57,20 @@ impl Plan {
     }
 
     /// Whether an engine that takes a choice's tokens as part of its prompt samples on as it would
-    /// have. It would lose its random state, the counts behind penalties, or a grammar's state.
+    /// have. It would lose its random state, the counts behind penalties, a grammar's state, or
+    /// the start of a bad word.
     pub fn can_continue_exactly(&self) -> bool {
         let sampling = &*self.sampling;
         self.seeds.iter().all(Option::is_none)
             && [sampling.frequency_penalty, sampling.presence_penalty, sampling.repetition_penalty]
                 == [0.0, 0.0, 1.0]
             && sampling.constraint.is_none()
+            && sampling.bad_words.iter().all(|word| word.ids.len() == 1)
             && !sampling.hidden_states
     }
 
-    pub fn with_cache_salt(mut self, salt: Option<&str>) -> Self {
-        Arc::make_mut(&mut self.sampling).cache_salt = salt.map(str::to_owned);
+    pub fn with_cache_salt(mut self, salt: Option<String>) -> Self {
+        Arc::make_mut(&mut self.sampling).cache_salt = salt;
         self
     }
 
@@ -106,6 +111,17 @@ impl Plan {
             Arc::make_mut(&mut rest.sampling).constraint = None;
         }
         rest
+    }
+
+    /// What earlier attempts have sampled for a choice.
+    pub fn resumed_ids(&self, index: usize) -> &[u32] {
+        self.earlier.get(&index).map_or(&[], |earlier| &earlier.ids)
+    }
+
+    /// For an engine that takes less than it has reported, and so refuses a choice's prompt.
+    pub fn too_long(&self, index: usize, limit: u32, cause: &str) -> JobError {
+        let prompt = self.prompt(index);
+        too_long(limit, prompt.field, "the prompt", prompt.ids.len(), cause)
     }
 
     /// For a choice that goes on in the middle of its constraint.

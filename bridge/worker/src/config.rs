@@ -37,7 +37,8 @@ impl Config {
 /// Says so, if the policy asks for a cache salt that one of the engines can't be given.
 pub fn cache_salt_gap(policy: &Policy, engine: &dyn Engine) -> Option<String> {
     let mut protocols = engine.servers().into_iter().filter_map(|server| server.protocol);
-    let protocol = protocols.find(|it| policy.wants_cache_salt() && !it.carries_cache_salt())?;
+    let protocol =
+        protocols.find(|it| policy.wants_cache_salt() && !it.capabilities().cache_salt)?;
     Some(format!(
         "the policy sets cache_salt, which {} can't carry: all tenants share that engine's cache",
         protocol.name()

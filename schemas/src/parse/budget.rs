@@ -32,10 +32,11 @@ impl Budget {
 
     /// For the JSON in a job's strings, which a worker parses later.
     pub fn spend_on_strings(&mut self, job: &Job) -> Result<(), JobError> {
-        let messages = job.messages.iter().flatten();
-        let calls = messages.filter_map(|it| it.other.get("tool_calls").and_then(Value::as_array));
-        let arguments = (calls.flatten())
-            .filter_map(|call| Some(("messages", call["function"]["arguments"].as_str()?)));
+        let messages = || job.messages.iter().flatten().map(|message| &message.other);
+        let calls = messages().filter_map(|it| it.get("tool_calls").and_then(Value::as_array));
+        let legacy = messages().filter_map(|it| it.get("function_call"));
+        let arguments = (calls.flatten().map(|call| &call["function"]).chain(legacy))
+            .filter_map(|function| Some(("messages", function["arguments"].as_str()?)));
         let named = job.response_format.as_ref().and_then(|format| format.json_schema.as_ref());
         let schemas = [
             ("response_format", named.map(|named| &named.schema)),

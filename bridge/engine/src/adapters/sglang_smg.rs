@@ -117,6 +117,8 @@ fn request(generation: &Generation, part: Part, known_eos: &[u32]) -> GenerateRe
         presence_penalty,
         repetition_penalty,
         ref logit_bias,
+        allowed_token_ids: _,
+        bad_words: _,
         vocab_size: _,
         stop_token_ids: _,
         eos_token_ids: _,
@@ -128,6 +130,8 @@ fn request(generation: &Generation, part: Part, known_eos: &[u32]) -> GenerateRe
         cache_key: _,
         cache_salt: _,
     } = **sampling;
+    // One switch and one count serve for the prompt and the answer.
+    let logprobs = logprobs.max(prompt_logprobs);
     let sampling_params = SamplingParams {
         temperature,
         top_p,

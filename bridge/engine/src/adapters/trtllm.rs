@@ -103,6 +103,8 @@ fn request(generation: &Generation, bias_length: u32) -> GenerateRequest {
         presence_penalty,
         repetition_penalty,
         ref logit_bias,
+        allowed_token_ids: _,
+        ref bad_words,
         vocab_size: _,
         stop_token_ids: _,
         eos_token_ids: _,
@@ -114,6 +116,8 @@ fn request(generation: &Generation, bias_length: u32) -> GenerateRequest {
         cache_key: _,
         cache_salt: _,
     } = **sampling;
+    let (bad_tokens, bad_texts): (Vec<_>, Vec<_>) =
+        bad_words.iter().partition(|word| word.ids.len() == 1);
     GenerateRequest {
         request_id: call_id(),
         tokenized: smg::tokenized(generation),
@@ -141,6 +145,8 @@ fn request(generation: &Generation, bias_length: u32) -> GenerateRequest {
         embedding_bias: dense(logit_bias, bias_length),
         stop_token_ids: sampling.stop_ids_beyond(&[]),
         ignore_eos,
+        bad: bad_texts.iter().map(|word| word.text.clone()).collect(),
+        bad_token_ids: bad_tokens.iter().flat_map(|word| &word.ids).copied().collect(),
         include_stop_token_in_output: true,
     }
 }

@@ -110,6 +110,8 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
         presence_penalty,
         repetition_penalty,
         ref logit_bias,
+        ref allowed_token_ids,
+        ref bad_words,
         vocab_size: _,
         stop_token_ids: _,
         eos_token_ids: _,
@@ -147,6 +149,9 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
             frequency_penalty,
             repetition_penalty,
             logit_bias: logit_bias.iter().copied().collect(),
+            allowed_token_ids: allowed_token_ids.clone(),
+            bad_words_token_ids: (bad_words.iter().map(|word| TokenIds { ids: word.ids.clone() }))
+                .collect(),
             structured_output: constraint.clone().map(|constraint| match constraint {
                 Constraint::JsonSchema(schema) => Wire::Json(schema),
                 Constraint::JsonObject => Wire::JsonObject(true),

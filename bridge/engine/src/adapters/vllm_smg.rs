@@ -96,6 +96,8 @@ fn request(generation: &Generation, part: &Part, known_eos: &[u32]) -> GenerateR
         presence_penalty,
         repetition_penalty,
         ref logit_bias,
+        allowed_token_ids: _,
+        bad_words: _,
         vocab_size: _,
         stop_token_ids: _,
         eos_token_ids: _,
@@ -164,10 +166,10 @@ fn step(response: GenerateResponse, asked: &Sampling, part: &Part) -> Result<Ste
             check_first_choice(index)?;
             let mut step = smg::chunk_step(token_ids, output_logprobs, input_logprobs, asked)?;
             if asked.logprobs == Some(MAX_LIST_LENGTH) {
-                step.tokens
-                    .iter_mut()
-                    .chain(step.prompt.iter_mut().flatten())
-                    .for_each(drop_unranked);
+                step.tokens.iter_mut().for_each(drop_unranked);
+            }
+            if asked.prompt_logprobs == Some(MAX_LIST_LENGTH) {
+                step.prompt.iter_mut().flatten().for_each(drop_unranked);
             }
             Ok(Step { cached_tokens, ..step })
         }

@@ -123,6 +123,7 @@ impl<'a> Answer<'a> {
                         return Some(TextEnd::Stop(stop));
                     }
                 }
+                Part::Reasoning(_) if !self.rules.include_reasoning => {}
                 Part::Reasoning(text) => delta.reasoning.push_str(&text),
                 Part::Call(_) if self.call_count > 0 && !self.rules.parallel_calls => {
                     return Some(TextEnd::ExtraCall);

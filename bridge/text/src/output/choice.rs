@@ -214,7 +214,7 @@ impl<'a> Choice<'a> {
         let piece = vocabulary.sampled(token.id)?;
         let logprob = match (self.rules.logprobs, token.logprob) {
             (None, _) => None,
-            (Some(_), Some(_)) => Some(logprobs::entry(token, vocabulary, self.rules)?),
+            (Some(count), Some(_)) => Some(logprobs::entry(token, count, vocabulary, self.rules)?),
             (Some(_), None) => {
                 let message = format!("the engine sent the token id {} with no logprob", token.id);
                 return Err(JobError::new(ErrorKind::EngineFailed, message));

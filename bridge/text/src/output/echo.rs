@@ -28,10 +28,10 @@ impl<'a> Echo<'a> {
             None if rules.echo => {
                 Cow::Owned(decode(&prompt.ids, vocabulary, rules.skip_special_tokens))
             }
-            None if rules.return_prompt_ids => Cow::Borrowed(""),
+            None if rules.return_prompt_ids || rules.prompt_logprobs.is_some() => Cow::Borrowed(""),
             None => return None,
         };
-        let scores = (!rules.echo || rules.logprobs.is_none()).then(Default::default);
+        let scores = rules.prompt_logprobs.is_none().then(Default::default);
         Some(Self { vocabulary, rules, text, text_sent: 0, ids: &prompt.ids, scores })
     }
 
@@ -42,8 +42,10 @@ impl<'a> Echo<'a> {
     /// Takes what the engine had to say about the prompt by the time that it began to sample.
     pub fn score(&mut self, tokens: Option<Vec<Token>>) -> Result<(), JobError> {
         let mut tokens = tokens.ok_or_else(|| {
-            let message = "the engine sent no logprobs for the prompt, which `echo` needs";
-            JobError::new(ErrorKind::EngineFailed, message).caused_by("echo")
+            let field = if self.rules.echo { "echo" } else { "prompt_logprobs" };
+            let message =
+                format!("the engine sent no logprobs for the prompt, which `{field}` needs");
+            JobError::new(ErrorKind::EngineFailed, message).caused_by(field)
         })?;
         let is_the_prompt = tokens.iter().map(|token| &token.id).eq(self.ids);
         if !is_the_prompt || tokens.iter().skip(1).any(|token| token.logprob.is_none()) {
@@ -73,7 +75,8 @@ impl<'a> Echo<'a> {
             piece.token_ids.push(*id);
             used += JSON_BYTES_PER_ID;
             if let Some(token) = self.scores.as_mut().and_then(Iterator::next) {
-                let entry = logprobs::entry(&token, self.vocabulary, self.rules)?;
+                let count = self.rules.prompt_logprobs.unwrap_or(0);
+                let entry = logprobs::entry(&token, count, self.vocabulary, self.rules)?;
                 used += logprobs::encoded_size(&entry);
                 piece.logprobs.push(entry);
             }

@@ -7,9 +7,10 @@ use crate::model::Vocabulary;
 /// JSON has no infinity, and OpenAI's clients expect this in its place.
 const NOT_FINITE: f32 = -9999.0;
 
-/// A token's logprob entry, with its own bytes and its best alternatives.
+/// A token's logprob entry, with its own bytes and its best `count` alternatives.
 pub(super) fn entry(
     token: &Token,
+    count: u32,
     vocabulary: &Vocabulary,
     rules: &Rules,
 ) -> Result<Logprob, JobError> {
@@ -30,7 +31,7 @@ pub(super) fn entry(
     candidates.sort_by(|a, b| b.1.total_cmp(&a.1));
     entry.top_logprobs.reserve_exact(candidates.len());
     for (id, logprob) in candidates {
-        if entry.top_logprobs.len() == rules.logprobs.unwrap_or(0) as usize {
+        if entry.top_logprobs.len() == count as usize {
             break;
         }
         if entry.top_logprobs.iter().all(|top| top.id != id) {

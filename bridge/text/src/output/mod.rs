@@ -41,9 +41,12 @@ pub(crate) struct Rules {
     pub opens_text: bool,
     /// How many alternatives go with each token's logprob.
     pub logprobs: Option<u32>,
+    /// The same, for the prompt's tokens.
+    pub prompt_logprobs: Option<u32>,
     pub tokens_as_ids: bool,
     pub echo: bool,
     pub return_prompt_ids: bool,
     pub hidden_states: bool,
+    pub include_reasoning: bool,
     pub parallel_calls: bool,
 }

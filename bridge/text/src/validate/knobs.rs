@@ -72,7 +72,7 @@ impl KnobsAsked {
         Ok(Knobs {
             temperature: within("temperature", self.temperature, 0.0..=2.0)?
                 .unwrap_or(defaults.temperature),
-            top_p: positive("top_p", self.top_p, 1.0)?.unwrap_or(defaults.top_p),
+            top_p: within("top_p", self.top_p, 0.0..=1.0)?.unwrap_or(defaults.top_p),
             top_k,
             min_p: within("min_p", self.min_p, 0.0..=1.0)?.unwrap_or(defaults.min_p),
             frequency_penalty: within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?
@@ -99,16 +99,6 @@ fn within(
         Some(value) if !range.contains(&value) => {
             let (least, most) = range.into_inner();
             Err(invalid(field, format!("must be from {least} to {most}, not {value:?}")))
-        }
-        _ => Ok(value.map(|value| value as f32)),
-    }
-}
-
-fn positive(field: &str, value: Option<f64>, most: f64) -> Result<Option<f32>, JobError> {
-    match value {
-        // Engines read 0 as unset, so a value that 32 bits would round to 0 is refused too.
-        Some(value) if !(f64::from(f32::MIN_POSITIVE)..=most).contains(&value) => {
-            Err(invalid(field, format!("must be above 0 and at most {most}, not {value:?}")))
         }
         _ => Ok(value.map(|value| value as f32)),
     }

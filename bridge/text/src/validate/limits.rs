@@ -8,6 +8,12 @@ pub const MAX_CHOICES: usize = 16_384;
 pub const MAX_STOPS: usize = 256;
 pub const MAX_STOP_BYTES: usize = 4096;
 pub const MAX_STOP_TOKEN_IDS: usize = 1024;
+/// Past these three, vLLM's GPU runner raises an exception inside the engine's own loop.
+pub const MAX_ALLOWED_TOKEN_IDS: usize = 1024;
+pub const MAX_BAD_WORDS: usize = 128;
+pub const MAX_BAD_WORD_TOKENS: usize = 1024;
+pub const MAX_BAD_WORD_BYTES: usize = 256;
+pub const MAX_CACHE_SALT_BYTES: usize = 1024;
 pub const MAX_TOOLS: usize = 1024;
 /// More are counted and not listed.
 pub const MAX_WARNINGS: usize = 32;

@@ -5,12 +5,14 @@ mod check;
 mod constraint;
 mod knobs;
 pub mod limits;
+mod masks;
 mod prompts;
 mod resume;
 mod sampling;
 mod schema;
 mod tokenize;
 mod tools;
+mod truncation;
 mod unused;
 
 use std::sync::Arc;
@@ -25,6 +27,7 @@ pub(crate) use check::Warnings;
 pub use check::{invalid, whole_in};
 pub(crate) use knobs::{Knobs, KnobsAsked};
 use limits::{MAX_SAMPLES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS, MAX_STOPS};
+pub(crate) use prompts::too_long;
 pub(crate) use schema::depth;
 pub(crate) use tools::Tool;
 
@@ -152,9 +155,11 @@ fn rules(model: &Model, job: &Job, kind: JobKind) -> Result<Rules, JobError> {
         skip_special_tokens: job.skip_special_tokens != Some(false),
         opens_text: kind == JobKind::Chat && job.continue_final_message != Some(true),
         logprobs: sampling::logprobs(job, kind, model.engine.capabilities.max_top_logprobs)?,
+        prompt_logprobs: sampling::prompt_logprobs(model, job, kind)?,
         tokens_as_ids: job.return_tokens_as_token_ids == Some(true),
         echo: job.echo == Some(true),
         hidden_states: job.return_hidden_states == Some(true),
+        include_reasoning: job.include_reasoning != Some(false),
         parallel_calls: job.parallel_tool_calls != Some(false),
         return_prompt_ids: job.return_token_ids == Some(true),
     })

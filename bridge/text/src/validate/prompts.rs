@@ -1,11 +1,13 @@
 //! The job's prompts as token ids, each with the room that it leaves.
 
 use std::fmt::Display;
+use std::ops::Range;
 
 use inferry_schemas::{ErrorKind, Job, JobError, JobKind, PromptItem};
 
 use super::check::{either, invalid, whole_in};
 use super::limits::{MAX_CHOICES, MAX_PROMPTS};
+use super::truncation::Truncation;
 use crate::model::Model;
 use crate::output::Rules;
 use crate::plan::Prompt;
@@ -13,10 +15,31 @@ use crate::plan::Prompt;
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
 const NO_ROOM: &str = "it must leave room for at least one more";
 
-enum Source<'a> {
+pub(super) enum Source<'a> {
     Rendered(String),
     Text(&'a str),
     Ids(&'a [u32]),
+}
+
+impl Source<'_> {
+    /// In bytes, or in ids.
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Rendered(text) => text.len(),
+            Self::Text(text) => text.len(),
+            Self::Ids(ids) => ids.len(),
+        }
+    }
+
+    pub fn part(&self, range: Range<usize>) -> Source<'_> {
+        let within =
+            |text: &str| text.floor_char_boundary(range.start)..text.floor_char_boundary(range.end);
+        match self {
+            Self::Rendered(text) => Source::Rendered(text[within(text)].to_owned()),
+            Self::Text(text) => Source::Text(&text[within(text)]),
+            Self::Ids(ids) => Source::Ids(&ids[range]),
+        }
+    }
 }
 
 pub(super) fn prompts(
@@ -31,19 +54,25 @@ pub(super) fn prompts(
         Some(chat) => ("messages", vec![Source::Rendered(chat)]),
         None => ("prompt", completion_sources(job, samples)?),
     };
+    let truncation = Truncation::of(model, job)?;
     let count = sources.len();
     let mut prompts = Vec::with_capacity(count);
     for (at, source) in sources.into_iter().enumerate() {
         let name = if count == 1 { "the prompt".to_owned() } else { format!("prompt {at}") };
-        check_length(model, &source, field, &name)?;
-        let ids =
-            ids(model, &source).map_err(|problem| invalid(field, format!("{name} {problem}")))?;
+        let (ids, is_cut) = match truncation {
+            Some(truncation) => truncation.ids(model, &source),
+            None => {
+                check_length(model, &source, field, &name)?;
+                ids(model, &source).map(|ids| (ids, false))
+            }
+        }
+        .map_err(|problem| invalid(field, format!("{name} {problem}")))?;
         let room = room(model, ids.len(), rules.min_tokens, field, &name)?;
         let text = match source {
-            Source::Text(text) if rules.echo => Some(text.to_owned()),
+            Source::Text(text) if rules.echo && !is_cut => Some(text.to_owned()),
             _ => None,
         };
-        prompts.push(Prompt { ids: ids.into(), text, max_tokens: max_tokens.min(room) });
+        prompts.push(Prompt { field, ids: ids.into(), text, max_tokens: max_tokens.min(room) });
     }
     Ok(prompts)
 }
@@ -53,11 +82,12 @@ pub(super) fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32,
         ("max_tokens", job.max_tokens),
         ("max_completion_tokens", job.max_completion_tokens),
     )?;
-    if asked == Some(0) && !rules.echo {
-        return Err(invalid(field, "must be 1 or more; 0 is for a completion with `echo`"));
+    let may_score = rules.echo || rules.prompt_logprobs.is_some();
+    if asked == Some(0) && !may_score {
+        return Err(invalid(field, "must be 1 or more; 0 goes with `echo` or `prompt_logprobs`"));
     }
     let default = if kind == JobKind::Completion { DEFAULT_COMPLETION_TOKENS } else { u32::MAX };
-    let max_tokens = whole_in(field, asked, u32::from(!rules.echo)..=u32::MAX)?.unwrap_or(default);
+    let max_tokens = whole_in(field, asked, u32::from(!may_score)..=u32::MAX)?.unwrap_or(default);
     if rules.min_tokens > max_tokens {
         let problem = format!("must be at most {field}, {max_tokens}, not {}", rules.min_tokens);
         return Err(invalid("min_tokens", problem));
@@ -98,12 +128,18 @@ fn check_length(model: &Model, source: &Source, field: &str, name: &str) -> Resu
         Source::Ids(ids) => return room(model, ids.len(), 0, field, name).map(drop),
     };
     if model.tokenizer.is_far_over(text, context) {
-        return Err(too_long(model, field, name, format_args!("over {context}"), NO_ROOM));
+        return Err(too_long(
+            model.context_length(),
+            field,
+            name,
+            format_args!("over {context}"),
+            NO_ROOM,
+        ));
     }
     Ok(())
 }
 
-fn ids(model: &Model, source: &Source) -> Result<Vec<u32>, String> {
+pub(super) fn ids(model: &Model, source: &Source) -> Result<Vec<u32>, String> {
     let mut ids = match source {
         Source::Rendered(text) => encode(model, text)?,
         Source::Text("") => Vec::new(),
@@ -144,17 +180,17 @@ fn room(
         _ if room < min_tokens => ("min_tokens", format!("at most {room} fit, not {min_tokens}")),
         _ => return Ok(room),
     };
-    Err(too_long(model, field, name, length, &problem))
+    Err(too_long(model.context_length(), field, name, length, &problem))
 }
 
-fn too_long(
-    model: &Model,
+/// Gateways read the two numbers out of these words, from workers of any version.
+pub(crate) fn too_long(
+    context: u32,
     field: &str,
     name: &str,
     length: impl Display,
     problem: &str,
 ) -> JobError {
-    let context = model.context_length();
     let message =
         format!("{field}: {name} has {length} tokens and the context holds {context}: {problem}");
     JobError::new(ErrorKind::ContextExceeded, message).with_param(field)

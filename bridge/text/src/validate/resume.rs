@@ -3,6 +3,7 @@
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
+use inferry_generation::Sampling;
 use inferry_schemas::{JobError, Resumed};
 
 use super::check::{invalid, unsupported};
@@ -17,7 +18,14 @@ pub(super) fn earlier(
     entries: &[Resumed],
 ) -> Result<BTreeMap<usize, Earlier>, JobError> {
     let mut found = BTreeMap::new();
-    let start = LazyCell::new(|| plan.sampling.constraint.as_ref().map(|it| plan.model.guide(it)));
+    let Sampling { constraint, allowed_token_ids, bad_words, .. } = &*plan.sampling;
+    let start = LazyCell::new(|| {
+        constraint.as_ref().map(|it| match allowed_token_ids.is_empty() && bad_words.is_empty() {
+            true => plan.model.guide(it),
+            // The worker picks some tokens by itself, and knows only the grammar.
+            false => Err("it comes with allowed_token_ids or bad_words".to_owned()),
+        })
+    });
     for entry in entries {
         let count = plan.choice_count();
         let index = usize::try_from(entry.index).ok().filter(|&index| index < count);

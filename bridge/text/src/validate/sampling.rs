@@ -5,6 +5,8 @@ use inferry_schemas::{Job, JobError, JobKind, Logprobs};
 
 use super::check::{Warnings, invalid, unsupported, whole_in};
 use super::knobs::{Knobs, KnobsAsked};
+use super::limits::MAX_CACHE_SALT_BYTES;
+use super::masks;
 use crate::model::Model;
 use crate::output::Rules;
 
@@ -31,6 +33,17 @@ pub(super) fn logprobs(job: &Job, kind: JobKind, most: u32) -> Result<Option<u32
     }
 }
 
+/// The same for the prompt's tokens. As in vLLM, `echo` takes the answer's count unless this is set.
+pub(super) fn prompt_logprobs(
+    model: &Model,
+    job: &Job,
+    kind: JobKind,
+) -> Result<Option<u32>, JobError> {
+    let most = model.engine.capabilities.max_top_logprobs;
+    let echoed = logprobs(job, kind, most)?.filter(|_| job.echo == Some(true));
+    Ok(whole_in("prompt_logprobs", job.prompt_logprobs, 0..=most)?.or(echoed))
+}
+
 /// With no constraint, since a chat's is known only once it is rendered.
 pub(super) fn sampling(model: &Model, job: &Job, rules: &Rules) -> Result<Sampling, JobError> {
     let Knobs {
@@ -43,6 +56,9 @@ pub(super) fn sampling(model: &Model, job: &Job, rules: &Rules) -> Result<Sampli
         repetition_penalty,
     } = KnobsAsked::from(job).over(model.defaults)?;
     check_engine_limits(model, rules, repetition_penalty)?;
+    check_cache_salt(model, job)?;
+    // Engines refuse 0 or read it as unset. It leaves only the likeliest token.
+    let (top_p, top_k) = if top_p < f32::MIN_POSITIVE { (1.0, Some(1)) } else { (top_p, top_k) };
     Ok(Sampling {
         temperature,
         top_p,
@@ -52,13 +68,15 @@ pub(super) fn sampling(model: &Model, job: &Job, rules: &Rules) -> Result<Sampli
         presence_penalty,
         repetition_penalty,
         logit_bias: logit_bias(model, job)?,
+        allowed_token_ids: masks::allowed_token_ids(model, job)?,
+        bad_words: masks::bad_words(model, job)?,
         vocab_size: model.logits_size,
         stop_token_ids: rules.stop_token_ids.iter().copied().collect(),
         eos_token_ids: model.eos_ids.iter().copied().collect(),
         ignore_eos: rules.ignore_eos,
         constraint: None,
         logprobs: rules.logprobs,
-        prompt_logprobs: rules.logprobs.filter(|_| rules.echo),
+        prompt_logprobs: rules.prompt_logprobs,
         hidden_states: rules.hidden_states,
         cache_key: job.cache_key().map(str::to_owned),
         cache_salt: None,
@@ -136,6 +154,19 @@ fn check_engine_limits(
         refuse("stop_token_ids", &format!("takes at most {most_masked} of them with min_tokens"))
     } else {
         Ok(())
+    }
+}
+
+/// The salt that the engine gets also depends on the job's tenant, which only the worker knows.
+fn check_cache_salt(model: &Model, job: &Job) -> Result<(), JobError> {
+    let Capabilities { engine, cache_salt, .. } = &model.engine.capabilities;
+    match job.cache_salt.as_ref().map(String::len) {
+        Some(_) if !cache_salt => Err(unsupported("cache_salt", format!("{engine} can't take it"))),
+        Some(bytes) if bytes > MAX_CACHE_SALT_BYTES => {
+            let problem = format!("may have {MAX_CACHE_SALT_BYTES} bytes at most, not {bytes}");
+            Err(invalid("cache_salt", problem))
+        }
+        _ => Ok(()),
     }
 }
 

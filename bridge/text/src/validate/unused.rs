@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 use super::check::{Warnings, invalid, unsupported};
 
 /// They have no effect on the answer.
-const ACCEPTED: [&str; 11] = [
+const ACCEPTED: [&str; 12] = [
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "rid",
@@ -21,12 +22,9 @@ const ACCEPTED: [&str; 11] = [
 ];
 
 /// They change the answer in OpenAI, vLLM or SGLang, unless they are false or empty.
-const REFUSED: [&str; 48] = [
-    "allowed_token_ids",
+const REFUSED: [&str; 43] = [
     "audio",
     "audio_data",
-    "bad_words",
-    "cache_salt",
     "chat_template",
     "custom_logit_processor",
     "custom_params",
@@ -52,7 +50,6 @@ const REFUSED: [&str; 48] = [
     "min_new_tokens",
     "mm_processor_kwargs",
     "prompt_embeds",
-    "prompt_logprobs",
     "reasoning",
     "repetition_detection",
     "return_prompt_text",
@@ -64,7 +61,6 @@ const REFUSED: [&str; 48] = [
     "structural_tag",
     "suffix",
     "thinking_token_budget",
-    "truncate_prompt_tokens",
     "use_beam_search",
     "video_data",
     "vllm_xargs",
@@ -78,10 +74,9 @@ fn only_value(name: &str, job: &Job, kind: JobKind) -> Option<Value> {
         "add_special_tokens" => json!(kind == JobKind::Completion),
         "best_of" => json!(job.n.unwrap_or(1)),
         "function_call" => json!("none"),
-        "include_reasoning" | "separate_reasoning" | "stream_reasoning" => json!(true),
+        "separate_reasoning" | "stream_reasoning" => json!(true),
         "length_penalty" => json!(1),
         "modalities" => json!(["text"]),
-        "verbosity" => json!("medium"),
         _ => return None,
     })
 }
@@ -98,6 +93,8 @@ pub(super) fn check(job: &Job, kind: JobKind, warnings: &mut Warnings) -> Result
                 let problem = "it would change the answer, and is not supported: leave it out";
                 return Err(unsupported(name, problem));
             }
+        } else if name == "verbosity" {
+            check_verbosity(value, warnings)?;
         } else if !ACCEPTED.contains(&name.as_str()) {
             warnings.add_unknown(name);
         }
@@ -105,6 +102,16 @@ pub(super) fn check(job: &Job, kind: JobKind, warnings: &mut Warnings) -> Result
     let nested = job.response_format.iter().flat_map(|format| &format.other);
     for (name, _) in nested.filter(|(_, value)| !value.is_null()) {
         warnings.add_unknown(&format!("response_format.{name}"));
+    }
+    Ok(())
+}
+
+/// It is a hint, which only OpenAI's models were trained to follow.
+fn check_verbosity(value: &Value, warnings: &mut Warnings) -> Result<(), JobError> {
+    match value.as_str() {
+        Some("medium") => {}
+        Some("low" | "high") => warnings.add("`verbosity` has no effect on this model"),
+        _ => return Err(invalid("verbosity", "must be low, medium or high")),
     }
     Ok(())
 }

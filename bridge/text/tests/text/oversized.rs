@@ -46,6 +46,37 @@ fn a_prompt_that_is_far_too_long_is_refused_on_its_start() {
 }
 
 #[test]
+fn a_prompt_is_cut_without_reading_what_is_dropped() {
+    // The fast path refuses a word this long, if it meets it.
+    let endless = "x".repeat(5 << 20);
+    for model in both_paths() {
+        let chat = json!([{"role": "user", "content": format!("{endless}潮")}]);
+        for (fields, kept) in [
+            (json!({"prompt": format!("{endless}{}", "潮".repeat(9000))}), ids(&"潮".repeat(5))),
+            (
+                json!({"prompt": format!("a {endless}"), "truncation_side": "right"}),
+                ids("a xxxxxxxxxxxxx"),
+            ),
+            (
+                json!({"messages": chat, "truncate_prompt_tokens": 17}),
+                [ids("x潮"), vec![Toy::EOS, Toy::BOS], ids("assistant: ")].concat(),
+            ),
+        ] {
+            let job = merged(json!({"truncate_prompt_tokens": 15}), &fields);
+            assert_eq!(*plan(&model, &job).generation(0).prompt, kept);
+        }
+    }
+}
+
+#[test]
+fn a_cut_prompt_of_long_tokens_has_as_many_as_asked() {
+    let toy = Toy::byte_level(&[]).with_added(Toy::FIRST, &rule(), false);
+    let model = load_on(&toy.files(), EngineInfo { context_length: 20_000, ..engine() });
+    let job = json!({"prompt": rule().repeat(90_000), "truncate_prompt_tokens": -1});
+    assert_eq!(*plan(&model, &job).generation(0).prompt, [Toy::FIRST; 19_999]);
+}
+
+#[test]
 fn a_prompt_of_long_tokens_fits_to_the_last_one() {
     let mut toy = Toy::byte_level(&[]).with_added(Toy::FIRST, &rule(), false);
     for normalizer in [Value::Null, json!({"type": "NFKC"})] {

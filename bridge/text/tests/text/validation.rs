@@ -28,8 +28,21 @@ fn a_bad_value_is_refused_with_what_is_allowed() {
         &[
             (json!({"temperature": -0.1}), "temperature", "from 0 to 2"),
             (json!({"temperature": 2.1}), "temperature", "from 0 to 2"),
-            (json!({"top_p": 0}), "top_p", "above 0 and at most 1"),
-            (json!({"top_p": 1e-60}), "top_p", "above 0"),
+            (json!({"top_p": -0.1}), "top_p", "from 0 to 1"),
+            (json!({"prompt_logprobs": -1}), "prompt_logprobs", "from 0 to 20"),
+            (json!({"prompt_logprobs": true}), "prompt_logprobs", "whole number"),
+            (json!({"truncate_prompt_tokens": 0}), "truncate_prompt_tokens", "1 to 512, or -1"),
+            (json!({"truncate_prompt_tokens": 513}), "truncate_prompt_tokens", "1 to 512, or -1"),
+            (json!({"truncation_side": "top"}), "truncation_side", "left or right"),
+            (json!({"allowed_token_ids": [258]}), "allowed_token_ids", "0 to 257"),
+            (json!({"allowed_token_ids": [-1]}), "allowed_token_ids", "token id"),
+            (json!({"allowed_token_ids": vec![1; 1025]}), "allowed_token_ids", "1024"),
+            (json!({"bad_words": [" "]}), "bad_words", "whitespace"),
+            (json!({"bad_words": ["x".repeat(257)]}), "bad_words", "256 bytes"),
+            (json!({"bad_words": vec!["x"; 129]}), "bad_words", "128 words"),
+            (json!({"bad_words": vec!["x".repeat(205); 5]}), "bad_words", "1024 tokens"),
+            (json!({"cache_salt": "x".repeat(1025)}), "cache_salt", "1024"),
+            (json!({"verbosity": "loud"}), "verbosity", "low, medium or high"),
             (json!({"top_k": -2}), "top_k", "0 or -1"),
             (json!({"min_p": 1.5}), "min_p", "from 0 to 1"),
             (json!({"frequency_penalty": 9}), "frequency_penalty", "from -2 to 2"),
@@ -117,8 +130,6 @@ fn a_field_that_would_change_the_answer_is_refused() {
             (json!({"lora_path": "a"}), "lora_path", "not supported"),
             (json!({"guided_json": {"type": "object"}}), "guided_json", "not supported"),
             (json!({"guided_json": {}}), "guided_json", "not supported"),
-            (json!({"cache_salt": "a"}), "cache_salt", "not supported"),
-            (json!({"prompt_logprobs": 0}), "prompt_logprobs", "not supported"),
             (json!({"best_of": 2}), "best_of", "only 1"),
             (json!({"add_special_tokens": false}), "add_special_tokens", "only true"),
             (json!({"return_hidden_states": true}), "return_hidden_states", "hidden states"),
@@ -169,6 +180,10 @@ fn every_form_of_constraint_is_understood_with_its_key_order() {
             json!({"response_format": {"type": "json_schema", "json_schema": {"name": "n", "strict": true, "schema": object}}}),
             schema(),
         ),
+        (
+            json!({"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}}),
+            Some(Constraint::JsonSchema(r#"{"type":"object"}"#.into())),
+        ),
         (json!({"json_schema": object}), schema()),
         (json!({"json_schema": text, "response_format": {"type": "text"}}), schema()),
         (json!({"structured_outputs": {"json": object, "regex": null}}), schema()),
@@ -203,7 +218,8 @@ fn an_id_must_be_the_tokenizers_and_the_engines() {
 #[test]
 fn only_unknown_fields_are_warned_of_and_the_list_is_bounded() {
     let harmless = json!({"prompt": "x", "user": "u", "metadata": {}, "stream_options": {}, "lora_path": null,
-        "use_beam_search": false, "length_penalty": 1.0, "best_of": 1, "tools": [], "temperature": null});
+        "use_beam_search": false, "length_penalty": 1.0, "best_of": 1, "tools": [], "temperature": null,
+        "prompt_logprobs": false, "allowed_token_ids": [], "bad_words": [], "cache_salt": ""});
     assert_eq!(plan(&toy(), &harmless).warnings(), [""; 0]);
 
     let nested = json!({"prompt": "x", "response_format": {"type": "json_object", "schema": {}}});
@@ -242,6 +258,33 @@ fn max_tokens_has_a_default_for_each_kind_and_is_cut_to_the_context() {
         (json!({"messages": [{"role": "user", "content": "x"}]}), 512 - 21),
     ] {
         assert_eq!(plan(&toy(), &job).generation(0).max_tokens, max_tokens, "{job}");
+    }
+}
+
+#[test]
+fn a_bad_word_is_barred_after_a_space_too_if_that_is_as_many_other_tokens() {
+    let toy = Toy::byte_level(&[]).with_added(Toy::FIRST, " a", false);
+    let plan = plan(&load(&toy.files()), &json!({"prompt": "x", "bad_words": ["ab", " c"]}));
+    let sampling = plan.generation(0).sampling;
+    let words = Vec::from_iter(sampling.bad_words.iter().map(|it| (&*it.text, it.ids.clone())));
+    assert_eq!(words, [("ab", ids("ab")), (" ab", vec![Toy::FIRST, 98]), ("c", ids("c"))]);
+    assert!(!plan.can_continue_exactly());
+}
+
+#[test]
+fn a_cut_prompt_keeps_the_bos_that_its_tokenizer_adds_and_is_resumed_as_cut() {
+    let model = load(&Toy::sentence_piece(&["▁", "a", "b", "c"]).files());
+    let [space, a, b, c] = [0, 1, 2, 3].map(|at| Toy::FIRST + at);
+    for (fields, expected) in [
+        (json!({}), vec![Toy::BOS, b, c]),
+        (json!({"truncation_side": "right"}), vec![Toy::BOS, space, a]),
+        (json!({"truncate_prompt_tokens": 1}), vec![c]),
+        (json!({"truncate_prompt_tokens": 512}), vec![Toy::BOS, space, a, b, c]),
+        (json!({"prompt": [Toy::BOS, a, b, c]}), vec![a, b, c]),
+        (json!({"resume": [{"index": 0, "token_ids": [a]}]}), vec![Toy::BOS, b, c, a]),
+    ] {
+        let job = merged(json!({"prompt": "abc", "truncate_prompt_tokens": 3}), &fields);
+        assert_eq!(*plan(&model, &job).generation(0).prompt, expected, "{fields}");
     }
 }
 

@@ -1,9 +1,10 @@
 //! Whose job a message is, and what the policy says of that.
 
 use async_nats::{HeaderMap, Message};
-use inferry_schemas::{JobError, Tenant};
+use inferry_schemas::{Job, JobError, Tenant};
 use inferry_text::invalid;
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
 use crate::bus::header;
 use crate::job::Runner;
@@ -31,9 +32,14 @@ impl Owner {
         Ok(Self { has_salt: policy.rules(&tenant).cache_salt, tenant })
     }
 
-    /// What keeps its prompts apart from all others in an engine's cache.
-    pub fn cache_salt(&self) -> Option<&str> {
-        self.has_salt.then_some(self.tenant.as_str())
+    /// What keeps a job's prompts apart from all others in an engine's cache. The job's own salt is
+    /// hashed with the tenant's name, which has no NUL, so no salt leads to another tenant's prompts.
+    pub fn cache_salt(&self, job: &Job) -> Option<String> {
+        let Some(own) = &job.cache_salt else {
+            return self.has_salt.then(|| self.tenant.to_string());
+        };
+        let hash = Sha256::digest(format!("{}\0{own}", self.tenant));
+        Some(hash.iter().map(|byte| format!("{byte:02x}")).collect())
     }
 }
 

@@ -55,7 +55,7 @@ impl Request {
         let (bytes, is_pinned) = (message.payload.len(), job.fingerprint.is_some());
         let (waits_unparsed, prefix) = (
             bytes > MEDIUM_JOB_BYTES || is_dense(&message.payload, &job),
-            has_peers.then(|| prefix::of(&job, owner.cache_salt())),
+            has_peers.then(|| prefix::of(&job, owner.cache_salt(&job).as_deref())),
         );
         let mut request = Self::new(model, kind, owner, job)?;
         (request.message, request.prefix) = (Some(message), prefix.flatten());
@@ -132,7 +132,7 @@ impl Request {
         let body = self.message.as_ref().map_or(&[][..], |message| &message.payload);
         let mut job = self.job.map_or_else(|| Job::from_json(body), Ok)?;
         job.job_id = Some(self.id);
-        Ok(self.checked.plan(model, &job)?.with_cache_salt(self.owner.cache_salt()))
+        Ok(self.checked.plan(model, &job)?.with_cache_salt(self.owner.cache_salt(&job)))
     }
 }
 

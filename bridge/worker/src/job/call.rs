@@ -10,7 +10,7 @@ use inferry_generation::{Generation, Step};
 use inferry_schemas::{ErrorKind, JobError, Usage};
 use inferry_text::{Choice, Plan};
 
-use super::guided;
+use super::{bad_words, guided};
 use crate::lanes::Aside;
 use crate::reply::{Reply, overloaded};
 
@@ -37,10 +37,14 @@ impl Call {
         let (plan, aside, index) = (Arc::clone(&self.plan), self.aside.clone(), self.index);
         let generate = move |generation| match plan.guide(index) {
             Some(guide) => guided::generate(engine, generation, guide, aside),
-            None if plan.constraint_field() == Some("tools") => {
-                guided::or_unconstrained(engine, generation)
+            None => {
+                let is_optional = plan.constraint_field() == Some("tools");
+                let call = move |generation| match is_optional {
+                    true => guided::or_unconstrained(Arc::clone(&engine), generation),
+                    false => engine.generate(generation),
+                };
+                bad_words::generate(call, generation, plan.resumed_ids(index))
             }
-            None => engine.generate(generation),
         };
         self.run(generate, cancel).await
     }
@@ -130,6 +134,9 @@ impl Call {
 
     fn job_error(&self, error: &EngineError, choice: &Choice) -> JobError {
         let has_sampled = choice.usage().completion_tokens > 0;
+        if let Some(limit) = error.context_limit().filter(|_| !has_sampled) {
+            return self.plan.too_long(self.index, limit, &error.to_string());
+        }
         let kind = match error {
             EngineError::Rejected(_) if !has_sampled => ErrorKind::EngineRejected,
             EngineError::Overloaded(_) => return overloaded(&error.to_string(), None),

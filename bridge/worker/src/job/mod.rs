@@ -1,5 +1,6 @@
 //! One job, from its place in the queue to its last token.
 
+mod bad_words;
 mod call;
 mod choices;
 mod guided;

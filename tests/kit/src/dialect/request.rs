@@ -72,6 +72,8 @@ fn from_vllm_native(request: vllm_native::GenerateRequest) -> Value {
         "logprobs": r.output_logprobs.then(|| r.output_candidates.unwrap_or_default().top_n()),
         "prompt_logprobs": (r.prompt_logprobs && r.prompt_token_ids).then(|| r.prompt_candidates.unwrap_or_default().top_n()),
         "handover": handover, "cache_salt": cache_salt, "lora": request.lora_name,
+        "allowed_token_ids": d.allowed_token_ids,
+        "bad_words": Vec::from_iter(d.bad_words_token_ids.iter().map(|word| &word.ids)),
     })
 }
 
@@ -120,6 +122,9 @@ fn from_trtllm(request: trtllm::GenerateRequest) -> Value {
     let biases = BTreeMap::from_iter(
         request.embedding_bias.into_iter().enumerate().filter(|(_, bias)| *bias != 0.0),
     );
+    // The tests' tokenizers have a token for each byte.
+    let texts = request.bad.iter().map(|text| json!(text.as_bytes()));
+    let bad_words = Vec::from_iter(request.bad_token_ids.iter().map(|id| json!([id])).chain(texts));
     let guide = request.guided_decoding.filter(|guide| !guide.guide.is_empty());
     json!({
         "id": request.request_id, "streams": request.streaming && request.include_stop_token_in_output, "n": p.num_return_sequences,
@@ -129,6 +134,6 @@ fn from_trtllm(request: trtllm::GenerateRequest) -> Value {
         "repetition_penalty": p.repetition_penalty, "logit_bias": biases,
         "stop_token_ids": request.stop_token_ids, "ignore_eos": request.ignore_eos,
         "constraint": guide.map(|guide| format!("{:?}({:?})", guide.guide_type(), guide.guide)),
-        "logprobs": output.logprobs, "prompt_logprobs": output.prompt_logprobs,
+        "logprobs": output.logprobs, "prompt_logprobs": output.prompt_logprobs, "bad_words": bad_words,
     })
 }

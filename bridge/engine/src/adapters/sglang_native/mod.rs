@@ -112,6 +112,8 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
         presence_penalty,
         repetition_penalty,
         ref logit_bias,
+        allowed_token_ids: _,
+        bad_words: _,
         vocab_size: _,
         stop_token_ids: _,
         eos_token_ids: _,
@@ -123,6 +125,8 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
         cache_key: _,
         ref cache_salt,
     } = **sampling;
+    // One switch and one count serve for the prompt and the answer.
+    let logprobs = logprobs.max(prompt_logprobs);
     let stop_ids = sampling.stop_ids_beyond(&[]).into_iter().map(i64::from);
     let sampling_params = SamplingParams {
         max_new_tokens: Some(max_tokens.into()),
