@@ -5,6 +5,32 @@ use std::io::Write;
 use crate::*;
 
 #[tokio::test]
+async fn a_row_takes_vllms_fields_and_gets_the_gateways_words() {
+    let (site, engine) = (Site::start().await, scripted());
+    let _worker = site.worker(&engine.url(), &[]).await;
+    let cut = row("cut off", json!({"truncate_prompt_tokens": 3, "prompt_logprobs": 0}));
+    let long = row("long", json!({"prompt": "x".repeat(5000)}));
+    site.write("in.jsonl", [cut, long, row("barred", json!({"bad_words": ["x"]}))]);
+    let answer = async {
+        let (call, protocol) = (engine.next_call().await, inferry_engine::Protocol::VllmSmg);
+        let seen = inferry_testkit::dialect::Seen::read(protocol, &call.bytes);
+        let sampled = inferry_testkit::dialect::Sampled {
+            ids: seen.prompt(),
+            finish: "stop",
+            cached_tokens: 0,
+        };
+        sampled.messages(protocol, &seen).into_iter().for_each(|it| call.send_bytes(it));
+    };
+    tokio::join!(site.batch(&RUN), answer).0.exits(SOME_FAILED);
+    let output = site.read("out.jsonl");
+    assert_eq!(texts(&output), json!(["off", null, null]));
+    let scores = &output[0]["response"]["body"]["choices"][0]["prompt_logprobs"];
+    assert_eq!(scores[2]["102"]["logprob"], -4.0);
+    assert!(output[1].to_string().contains("maximum context length is 4096 tokens"));
+    assert_eq!(output[2]["response"]["body"]["error"]["param"], "bad_words");
+}
+
+#[tokio::test]
 async fn a_row_is_answered_as_the_same_live_job_is() {
     let (site, engine) = (Site::start().await, PacedEngine::start(Duration::ZERO));
     let _workers = (

@@ -127,6 +127,63 @@ async fn a_history_gives_the_prompt_of_its_openai_twin_and_is_counted_alike() {
 }
 
 #[tokio::test]
+async fn documents_and_the_results_of_anthropics_own_tools_become_text() {
+    let fleet = Fleet::start(&[]).await;
+    let text = |text| json!({"type": "text", "text": text});
+    let page = json!({"type": "document", "source": {"type": "text", "data": "Page"}});
+    let messages = json!([
+        {"role": "user", "content": [
+            {"type": "document", "title": "T", "source": {"type": "content", "content": [text("a"), text("b")]}},
+            {"type": "search_result", "source": "S", "title": "U", "content": [text("c")]},
+        ]},
+        {"role": "assistant", "content": [
+            {"type": "server_tool_use", "id": "1", "name": "s", "input": {}},
+            {"type": "server_tool_use", "id": "2", "name": "f", "input": {}},
+            {"type": "web_search_tool_result", "tool_use_id": "1", "content": [{"url": "u", "encrypted_content": "x"}]},
+            {"type": "web_fetch_tool_result", "tool_use_id": "2", "content": {"type": "web_fetch_result", "content": page}},
+            text("Found."),
+        ]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "3", "status": "failed", "content": [page]}]},
+    ]);
+    let (_, prompt) = fleet.answered(MESSAGES, json!({"messages": messages}), "").await;
+    let mut turns = Vec::from_iter(prompt.split("</s><s>"));
+    let calls = turns.remove(1);
+    assert!(
+        calls.starts_with("assistant: [") && calls.matches("arguments").count() == 2,
+        "{calls}"
+    );
+    let expected = [
+        "<s>user: <document>\ntitle: T\na\nb\n</document>\n\
+         <search_result>\ntitle: U\nsource: S\nc\n</search_result>",
+        r#"tool: [{"url":"u"}]"#,
+        "tool: <document>\nPage\n</document>",
+        "assistant: Found.",
+        "tool: Error: <document>\nPage\n</document>",
+        "assistant: ",
+    ];
+    assert_eq!(turns, expected);
+}
+
+#[tokio::test]
+async fn a_tool_that_anthropic_defines_reaches_the_model_with_its_arguments() {
+    let fleet = Fleet::with(engine(&story::tokenizer(), 4096), &[], &[]).await;
+    for (kind, has, lacks) in [
+        ("bash_20250124", "restart", "path"),
+        ("text_editor_20250429", "old_str", "insert_text"),
+        ("text_editor_20250728", "insert_text", "rename"),
+        ("memory_20250818", "new_path", "restart"),
+    ] {
+        let search = json!({"type": "tool_search_tool_regex", "name": "tool_search_tool_regex"});
+        let tools = json!({"tools": [search, {"type": kind, "name": "own"}]});
+        let (_, prompt) = fleet.answered(MESSAGES, tools, "").await;
+        assert!(
+            prompt.contains(has) && !prompt.contains(lacks) && !prompt.contains("search"),
+            "{prompt}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn an_agents_billing_line_and_system_turns_leave_the_prompts_start_alone() {
     let plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
     let strict = "{% for m in messages %}{% if m.role == 'system' and not loop.first %}\
@@ -161,7 +218,7 @@ async fn thinking_formats_and_forced_tools_reach_the_template_and_the_engine() {
     let fleet = Fleet::with(engine(&toy, CONTEXT), &[], &[]).await;
     let fields = json!({"thinking": {"type": "enabled", "budget_tokens": 99}, "output_config": {"effort": "max"}});
     let (response, prompt) = fleet.answered(MESSAGES, fields, "").await;
-    assert_eq!(prompt, "None True high");
+    assert_eq!(prompt, "None True max");
     assert!(whole(response).await.1["warnings"][0].as_str().unwrap().contains("budget_tokens"));
     let (_, prompt) = fleet.answered(MESSAGES, json!({"thinking": {"type": "disabled"}}), "").await;
     assert_eq!(prompt, "None False ");

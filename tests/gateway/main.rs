@@ -6,11 +6,13 @@ mod anthropic;
 mod beginnings;
 mod bodies;
 mod faults;
+mod fields;
 mod openai;
 mod refusals;
 mod sdks;
 mod server;
 mod tokenize;
+mod too_long;
 
 use inferry_proto::vllm_smg::ModelInfo;
 use inferry_testkit::{Bus, Call, Process, Script, ScriptedEngine, Toy, chunk, patiently, story};

@@ -29,6 +29,7 @@ async fn a_whole_chat_has_reasoning_calls_details_and_warnings() {
     let function = json!({"name": "tide", "arguments": r#"{"port": "Brest"}"#});
     let message = json!({
         "role": "assistant", "content": "Let me see.", "refusal": null, "reasoning_content": "Tables.",
+        "reasoning": "Tables.",
         "tool_calls": [{"id": call_id, "type": "function", "function": function}],
     });
     assert_eq!(
@@ -76,6 +77,7 @@ async fn a_stream_names_each_role_and_call_once_and_has_usage_only_if_asked() {
             assert_eq!(own[0]["delta"]["role"], "assistant");
             assert_eq!(column(&own, "/delta/role").len(), 1);
             assert_eq!(joined(&own, "/delta/reasoning_content"), "Tables.");
+            assert_eq!(joined(&own, "/delta/reasoning"), "Tables.");
             assert_eq!(joined(&own, "/delta/content"), "Let me see.");
             assert_eq!(column(&own, "/delta/tool_calls/0/id").len(), 1);
             assert_eq!(column(&own, "/delta/tool_calls/0/type"), ["function"]);

@@ -15,6 +15,14 @@ async fn a_bad_request_is_a_400_that_names_its_field_streamed_or_not() {
         (CHAT, json!({"n": 1_000_000_000}), "n"),
         (CHAT, json!({"lora_path": "a"}), "lora_path"),
         (CHAT, json!({"stream_options": {"include_usage": 1}}), "stream_options.include_usage"),
+        (CHAT, json!({"function_call": {"name": "f"}}), "function_call"),
+        (CHAT, json!({"functions": [{"name": "f"}], "tools": [{}]}), "functions"),
+        (CHAT, json!({"tools": [{"type": "custom", "custom": 1}]}), "tools[0]"),
+        (
+            CHAT,
+            json!({"tools": [{"type": "custom", "custom": {"name": "f", "format": {"type": "grammar"}}}]}),
+            "tools[0].custom.format",
+        ),
         (COMPLETIONS, json!({"prompt": long}), "prompt"),
         (COMPLETIONS, json!({"prompt": null}), "prompt"),
         (COMPLETIONS, json!({"messages": []}), "messages"),
@@ -36,6 +44,12 @@ async fn a_bad_request_is_a_400_that_names_its_field_streamed_or_not() {
         (MESSAGES, json!({"output_config": {"format": 1}}), "output_config.format"),
         (MESSAGES, json!({"mcp_servers": [{}]}), "mcp_servers"),
         (MESSAGES, json!({"n": 2}), "n"),
+        (MESSAGES, json!({"prompt_logprobs": 0}), "prompt_logprobs"),
+        (
+            MESSAGES,
+            turn("user", json!([{"type": "document", "source": {"type": "url"}}])),
+            "messages[0].content[0].source",
+        ),
     ];
     for (path, mut fields, named) in cases {
         for stream in [false, true] {
@@ -46,7 +60,7 @@ async fn a_bad_request_is_a_400_that_names_its_field_streamed_or_not() {
             assert!(error["message"].as_str().unwrap().starts_with(&format!("{named}:")), "{body}");
             match path {
                 MESSAGES => assert_eq!(body["type"], "error"),
-                _ => assert_eq!(error["param"], named.split('.').next().unwrap()),
+                _ => assert_eq!(error["param"], named.split(['.', '[']).next().unwrap()),
             }
         }
     }

@@ -35,9 +35,16 @@ async fn answer(call: Call, fleet: &mut Fleet, python: &mut Process) {
         let next = fleet.engine.next_call().await;
         assert_eq!(next.prompt(), [call.prompt(), first].concat());
         next.answer(&[rest, &[Toy::EOS]].concat(), "stop");
+    } else if prompt.contains("<s>tool: 1 row") {
+        assert!(prompt.contains(r#"{"input": "SELECT 1"}"#), "{prompt}");
+        say(call, "One.");
     } else if prompt.contains("<s>tool: 06:12") {
         assert!(prompt.contains("<think>Tables.</think>Let me see.") && prompt.contains("Brest"));
         say(call, "At 06:12.");
+    } else if prompt.contains("<tools>") && prompt.contains(r#""input""#) {
+        let custom =
+            r#"<tool_call>{"name": "sql", "arguments": {"input": "SELECT \"é\""}}</tool_call>"#;
+        say(call, &format!("{custom}{}", &FULL_TURN[FULL_TURN.find("<tool_call>").unwrap()..]));
     } else if prompt.contains("<tools>") {
         say(call, FULL_TURN);
     } else {

@@ -4,6 +4,7 @@
 pub mod anthropic;
 pub mod openai;
 mod sse;
+mod too_long;
 
 use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError};
 

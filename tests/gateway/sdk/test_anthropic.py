@@ -54,6 +54,27 @@ class Tests(unittest.TestCase):
             self.assertEqual((usage.input_tokens, usage.output_tokens), (count.input_tokens, 10))
             self.assertEqual(create(**request | {"max_tokens": 2}).stop_reason, "max_tokens")
 
+    def test_no_tokens_warm_the_cache(self):
+        for create in client.messages.create, accumulated:
+            message = create(**asking("Hi", max_tokens=0))
+            usage = message.usage
+            self.assertEqual((message.content, message.stop_reason), ([], "max_tokens"))
+            self.assertEqual((usage.input_tokens, usage.output_tokens), (22, 0))
+
+    def test_documents_and_search_results_are_read_and_counted(self):
+        text = {"type": "text", "text": "Spring tide."}
+        source = {"type": "text", "media_type": "text/plain", "data": "Neap tide."}
+        for block in [
+            {"type": "document", "source": source, "title": "Tides", "context": "An almanac"},
+            {"type": "document", "source": {"type": "content", "content": [text]}},
+            {"type": "search_result", "source": "almanac", "title": "Tides", "content": [text]},
+        ]:
+            request = asking([block | {"citations": {"enabled": True}}])
+            message = client.messages.create(**request)
+            count = client.messages.count_tokens(model=MODEL, messages=request["messages"])
+            self.assertEqual(message.usage.input_tokens, count.input_tokens)
+            self.assertIn("citations", message.warnings[0])
+
     def test_what_coding_agents_send_is_accepted(self):
         system = [{"type": "text", "text": "Code.", "cache_control": {"type": "ephemeral"}}]
         request = asking("Hi", system=system, metadata={"user_id": "u"})
@@ -80,7 +101,7 @@ class Tests(unittest.TestCase):
             list(stream)
 
     def test_refusals_are_the_right_exceptions(self):
-        with self.assertRaisesRegex(anthropic.BadRequestError, "prompt is too long"):
+        with self.assertRaisesRegex(anthropic.BadRequestError, "prompt is too long: 620 tokens > 512 maximum"):
             accumulated(**asking("x" * 600))
         with self.assertRaises(anthropic.NotFoundError):
             client.messages.create(**asking("Hi", model="nobody"))

@@ -41,6 +41,63 @@ class Tests(unittest.TestCase):
             [choice] = create(model=MODEL, messages=messages, tools=TOOLS).choices
             self.assertEqual((choice.finish_reason, choice.message.content), ("stop", "At 06:12."))
 
+    def test_a_legacy_function_call_round_trip(self):
+        for create in strict.chat.completions.create, accumulated:
+            messages = user("High tide in Brest?")
+            request = {"model": MODEL, "messages": messages, "functions": [TOOLS[0]["function"]]}
+            [choice] = create(**request, function_call="auto").choices
+            call = choice.message.function_call
+            self.assertEqual(
+                (choice.finish_reason, call.name, call.arguments, choice.message.tool_calls),
+                ("function_call", "tide", '{"port": "Brest"}', None),
+            )
+            messages += [choice.message, {"role": "function", "name": "tide", "content": "06:12"}]
+            [choice] = create(**request, function_call="none").choices
+            self.assertEqual((choice.finish_reason, choice.message.content), ("stop", "At 06:12."))
+
+    def test_a_custom_tool_takes_plain_text(self):
+        tools = [{"type": "custom", "custom": {"name": "sql", "format": {"type": "text"}}}, *TOOLS]
+        request = {"model": MODEL, "messages": user("Hi"), "tools": tools}
+        custom, function = strict.chat.completions.create(**request).choices[0].message.tool_calls
+        self.assertEqual(
+            (custom.type, custom.custom.name, custom.custom.input, function.function.name),
+            ("custom", "sql", 'SELECT "é"', "tide"),
+        )
+        chunks = client.chat.completions.create(**request, stream=True)
+        first, *rest = [piece for chunk in chunks for piece in chunk.choices[0].delta.tool_calls or []]
+        self.assertEqual((first.index, first.type, first.custom), (0, "custom", custom.custom.to_dict()))
+        self.assertEqual("".join(piece.function.arguments for piece in rest), '{"port": "Brest"}')
+
+        call = {"id": "1", "type": "custom", "custom": {"name": "sql", "input": "SELECT 1"}}
+        result = {"role": "tool", "tool_call_id": "1", "content": "1 row"}
+        messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, result]
+        answer = strict.chat.completions.create(model=MODEL, messages=messages)
+        self.assertEqual(answer.choices[0].message.content, "One.")
+
+    def test_every_field_that_needs_only_text_is_served(self):
+        cases = {
+            "top_p": 0,
+            "verbosity": "low",
+            "function_call": "auto",
+            "response_format": {"type": "json_schema", "json_schema": {"name": "any"}},
+            "metadata": {"a": "b"},
+            "modalities": ["text"],
+            "prediction": {"type": "content", "content": "Hello"},
+            "prompt_cache_key": "k",
+            "prompt_cache_options": {"mode": "explicit"},
+            "prompt_cache_retention": "24h",
+            "safety_identifier": "s",
+            "service_tier": "priority",
+            "store": True,
+            "stream_options": {"include_obfuscation": True},
+            "user": "u",
+        }
+        for name, value in cases.items():
+            with self.subTest(name):
+                answer = strict.chat.completions.create(model=MODEL, messages=user("Hi"), **{name: value})
+                self.assertEqual(answer.choices[0].message.content, "Hello. Bye.")
+                self.assertEqual(hasattr(answer, "warnings"), name == "verbosity")
+
     def test_choices_logprobs_usage_and_warnings(self):
         for create in strict.chat.completions.create, accumulated:
             answer = create(
@@ -91,6 +148,7 @@ class Tests(unittest.TestCase):
             client.chat.completions.create(model=MODEL, messages=user("x" * 600), stream=True)
         error = raised.exception
         self.assertEqual((error.param, error.code), ("messages", "context_length_exceeded"))
+        self.assertIn("maximum context length is 512 tokens", error.message)
         with self.assertRaises(openai.NotFoundError):
             client.completions.create(model="nobody", prompt="Hi")
         with self.assertRaises(openai.AuthenticationError):

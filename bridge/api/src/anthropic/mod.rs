@@ -1,14 +1,22 @@
 //! Anthropic's Messages.
 
+mod blocks;
+mod client_tools;
 mod history;
 mod request;
 mod stream;
+mod tools;
 mod whole;
 
-use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError, ServedModel, Tokenize, Tokens};
+use std::borrow::Cow;
+
+use inferry_schemas::{
+    Answer, Choice, Delta, Done, ErrorKind, Event, FinishReason, Job, JobError, ServedModel,
+    Tokenize, Tokens, Usage,
+};
 use serde_json::{Value, json};
 
-use crate::{Request, invalid, required_model, sse};
+use crate::{Request, invalid, required_model, sse, too_long};
 
 /// A job's fields that a Messages request has under another name.
 const RENAMED: [(&str, &str); 2] =
@@ -20,10 +28,14 @@ pub fn request(body: &[u8]) -> Result<Request<Response>, JobError> {
     if job.max_tokens.is_none() {
         return Err(invalid("max_tokens", "is required"));
     }
+    // An engine must sample a token to read a prompt.
+    let only_warms_cache = job.max_tokens == Some(0);
+    job.max_tokens = if only_warms_cache { Some(1) } else { job.max_tokens };
     let stream = job.stream == Some(true);
     // `message_start` has the prompt's length.
     job.return_token_ids = stream.then_some(true);
-    Ok(Request { model, stream, job, response: Response { warnings, events: <_>::default() } })
+    let response = Response { warnings, only_warms_cache, events: <_>::default() };
+    Ok(Request { model, stream, job, response })
 }
 
 /// Reads the body of a request to `/v1/messages/count_tokens`. It renders as a message would.
@@ -64,10 +76,7 @@ pub fn error(error: &JobError) -> Value {
     });
     let message = match renamed {
         Some(message) => message,
-        // Agents look for these words to shorten a history.
-        None if error.is(ErrorKind::ContextExceeded) => {
-            format!("prompt is too long: {}", error.message)
-        }
+        None if error.is(ErrorKind::ContextExceeded) => too_long::for_anthropic(error),
         None => error.message.clone(),
     };
     json!({"type": "error", "error": {"type": kind, "message": message}})
@@ -93,16 +102,42 @@ pub fn models(served: &[ServedModel]) -> Value {
 /// Writes the answer to one job.
 pub struct Response {
     warnings: Vec<String>,
+    /// `max_tokens` is 0, so what the job samples is dropped.
+    only_warms_cache: bool,
     events: stream::Events,
+}
+
+fn without_output(mut usage: Usage) -> Usage {
+    (usage.completion_tokens, usage.reasoning_tokens) = (0, 0);
+    usage
 }
 
 impl crate::Response for Response {
     fn whole(&self, answer: &Answer) -> Result<Vec<u8>, JobError> {
-        Ok(sse::to_json(&self.events.with_continuations(whole::message(answer, &self.warnings)?)))
+        let mut answer = Cow::Borrowed(answer);
+        if self.only_warms_cache {
+            let (answer, mut empty) = (answer.to_mut(), Choice::default());
+            empty.finish_reason = Some(FinishReason::Length);
+            (answer.choices, answer.usage) = (vec![empty], without_output(answer.usage));
+        }
+        Ok(sse::to_json(&self.events.with_continuations(whole::message(&answer, &self.warnings)?)))
     }
 
     fn event(&mut self, event: &Event, out: &mut Vec<u8>) -> Result<(), JobError> {
-        self.events.write(event, &self.warnings, out)
+        let emptied = match event {
+            Event::Delta(_) if self.only_warms_cache => {
+                let mut empty = Delta::default();
+                empty.finish_reason = Some(FinishReason::Length);
+                Some(Event::Delta(empty))
+            }
+            Event::Done(done) if self.only_warms_cache => {
+                let mut empty = Done::default();
+                empty.usage = without_output(done.usage);
+                Some(Event::Done(empty))
+            }
+            _ => None,
+        };
+        self.events.write(emptied.as_ref().unwrap_or(event), &self.warnings, out)
     }
 
     fn note_continuations(&mut self, count: usize) {

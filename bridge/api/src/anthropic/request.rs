@@ -3,7 +3,7 @@
 use inferry_schemas::{Job, JobError, JsonSchema, Logprobs, Stop};
 use serde_json::{Map, Value, json};
 
-use super::history;
+use super::{history, tools};
 use crate::{invalid, unsupported};
 
 /// They have no effect on the answer.
@@ -29,17 +29,14 @@ pub(super) fn rewrite(job: &mut Job) -> Result<Vec<String>, JobError> {
     }
     refuse_what_no_message_holds(job)?;
 
-    history::rewrite(job)?;
-    for (at, tool) in job.tools.iter_mut().flatten().enumerate() {
-        *tool = function(tool.take(), &format!("tools[{at}]"))?;
-    }
-    tool_choice(job)?;
+    let mut warnings = Vec::new();
+    history::rewrite(job, &mut warnings)?;
+    tools::rewrite(job, &mut warnings)?;
     if let Some(stops) = job.other.shift_remove("stop_sequences") {
         let stops = serde_json::from_value(stops)
             .map_err(|_| invalid("stop_sequences", "expected a list of strings"))?;
         job.stop = Some(Stop::Many(stops));
     }
-    let mut warnings = Vec::new();
     thinking(job, &mut warnings)?;
     output_config(job, &mut warnings)?;
     Ok(warnings)
@@ -49,6 +46,7 @@ fn refuse_what_no_message_holds(job: &Job) -> Result<(), JobError> {
     let fields = [
         ("n", job.n.is_some_and(|n| n != 1)),
         ("logprobs", job.logprobs.is_some_and(|asked| asked != Logprobs::Enabled(false))),
+        ("prompt_logprobs", job.prompt_logprobs.is_some()),
         ("return_token_ids", job.return_token_ids == Some(true)),
         ("return_hidden_states", job.return_hidden_states == Some(true)),
         ("stop", job.stop.is_some()),
@@ -58,50 +56,6 @@ fn refuse_what_no_message_holds(job: &Job) -> Result<(), JobError> {
         Some((name, _)) => Err(unsupported(name, "is a field of OpenAI's routes, not of this one")),
         None => Ok(()),
     }
-}
-
-fn function(tool: Value, path: &str) -> Result<Value, JobError> {
-    let Value::Object(mut tool) = tool else { return Err(invalid(path, "expected an object")) };
-    if let Some(kind) = tool.get("type").filter(|kind| !kind.is_null() && *kind != "custom") {
-        let problem = format!("{kind} is not supported: only tools with an `input_schema` are");
-        return Err(unsupported(&format!("{path}.type"), problem));
-    }
-    if !tool.get("name").is_some_and(Value::is_string) {
-        return Err(invalid(&format!("{path}.name"), "expected a string"));
-    }
-    if !tool.get("input_schema").is_some_and(Value::is_object) {
-        return Err(invalid(&format!("{path}.input_schema"), "expected a JSON Schema object"));
-    }
-    let names = [
-        ("name", "name"),
-        ("description", "description"),
-        ("input_schema", "parameters"),
-        ("strict", "strict"),
-        ("input_examples", "input_examples"),
-    ];
-    let function: Map<_, _> = (names.into_iter())
-        .filter_map(|(theirs, ours)| Some((ours.to_owned(), tool.remove(theirs)?)))
-        .collect();
-    Ok(json!({"type": "function", "function": function}))
-}
-
-fn tool_choice(job: &mut Job) -> Result<(), JobError> {
-    let Some(choice) = job.tool_choice.take() else { return Ok(()) };
-    job.tool_choice = Some(match (choice["type"].as_str(), choice["name"].as_str()) {
-        (Some(kind @ ("auto" | "none")), _) => kind.into(),
-        (Some("any"), _) => "required".into(),
-        (Some("tool"), Some(name)) => json!({"type": "function", "function": {"name": name}}),
-        _ => {
-            let problem = "expected an object whose type is auto, none, any, or tool with a name";
-            return Err(invalid("tool_choice", problem));
-        }
-    });
-    match choice["disable_parallel_tool_use"] {
-        Value::Null => {}
-        Value::Bool(is_disabled) => job.parallel_tool_calls = Some(!is_disabled),
-        _ => return Err(invalid("tool_choice.disable_parallel_tool_use", "expected a bool")),
-    }
-    Ok(())
 }
 
 fn thinking(job: &mut Job, warnings: &mut Vec<String>) -> Result<(), JobError> {
@@ -133,8 +87,7 @@ fn output_config(job: &mut Job, warnings: &mut Vec<String>) -> Result<(), JobErr
     config.retain(|_, value| !value.is_null());
     if let Some(effort) = config.remove("effort") {
         job.reasoning_effort = Some(match effort.as_str() {
-            Some(effort @ ("low" | "medium" | "high")) => effort.to_owned(),
-            Some("xhigh" | "max") => "high".to_owned(),
+            Some(effort @ ("low" | "medium" | "high" | "xhigh" | "max")) => effort.to_owned(),
             _ => {
                 let problem = "expected low, medium, high, xhigh or max";
                 return Err(invalid("output_config.effort", problem));

@@ -3,12 +3,14 @@
 use std::borrow::Cow;
 use std::num::NonZeroUsize;
 
-use inferry_schemas::{FinishReason, MatchedStop, ToolCallPiece, Usage};
+use inferry_schemas::{FinishReason, FunctionPiece, MatchedStop, ToolCallPiece, Usage};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 
 use super::Form;
+use super::custom::CustomCall;
 use super::logprobs::Logprobs;
+use super::prompt_logprobs::PromptLogprobs;
 
 /// The fields that are the same in every chunk of a stream.
 #[derive(Serialize)]
@@ -29,6 +31,7 @@ pub(super) struct Body<'a> {
     /// `Some(None)` is written as null.
     pub usage: Option<Option<TokenCounts>>,
     pub prompt_token_ids: Option<&'a [u32]>,
+    pub prompt_logprobs: Option<PromptLogprobs<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<&'a String>,
     pub continuations: Option<NonZeroUsize>,
@@ -44,14 +47,23 @@ pub(super) struct Choice<'a> {
     #[serialize_always]
     pub logprobs: Option<Logprobs<'a>>,
     #[serialize_always]
-    pub finish_reason: Option<FinishReason>,
+    pub finish_reason: Option<Finish>,
     /// vLLM's name for `matched_stop`, which is SGLang's.
     pub stop_reason: Option<&'a MatchedStop>,
     pub matched_stop: Option<&'a MatchedStop>,
     pub prompt_token_ids: Option<&'a [u32]>,
+    pub prompt_logprobs: Option<PromptLogprobs<'a>>,
     pub token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     pub hidden_states: &'a [Vec<f32>],
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Finish {
+    FunctionCall,
+    #[serde(untagged)]
+    Same(FinishReason),
 }
 
 #[skip_serializing_none]
@@ -63,6 +75,10 @@ pub(super) struct Message<'a> {
     pub refusal: Option<()>,
     #[serde(skip_serializing_if = "str::is_empty")]
     pub reasoning_content: &'a str,
+    /// vLLM's name for the same.
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub reasoning: &'a str,
+    pub function_call: Option<&'a FunctionPiece>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall<'a>>,
 }
@@ -73,21 +89,38 @@ pub(super) struct ToolCall<'a> {
     index: Option<u32>,
     id: Option<&'a str>,
     r#type: Option<&'static str>,
-    function: &'a inferry_schemas::FunctionPiece,
+    function: Option<&'a FunctionPiece>,
+    custom: Option<CustomCall<'a>>,
+}
+
+impl<'a> Message<'a> {
+    /// A delta's reasoning and calls.
+    pub fn piece(form: &Form, reasoning: &'a str, calls: &'a [ToolCallPiece]) -> Self {
+        let mut message = Self { reasoning_content: reasoning, reasoning, ..Self::default() };
+        if form.function_call {
+            message.function_call = calls.first().map(|call| &call.function);
+        } else {
+            message.tool_calls = calls.iter().map(|call| ToolCall::new(form, call)).collect();
+        }
+        message
+    }
+
+    pub fn whole(form: &Form, reasoning: &'a str, calls: &'a [ToolCallPiece]) -> Self {
+        let mut message = Self::piece(form, reasoning, calls);
+        message.tool_calls.iter_mut().for_each(|call| call.index = None);
+        Self { role: Some("assistant"), refusal: Some(()), ..message }
+    }
 }
 
 impl<'a> ToolCall<'a> {
-    pub fn whole(call: &'a ToolCallPiece) -> Self {
-        Self { index: None, ..Self::piece(call) }
-    }
-
-    pub fn piece(piece: &'a ToolCallPiece) -> Self {
-        let id = piece.id.as_deref();
+    fn new(form: &Form, piece: &'a ToolCallPiece) -> Self {
+        let (id, custom) = (piece.id.as_deref(), form.custom_tools.call(piece));
         Self {
             index: Some(piece.index),
             id,
-            r#type: id.and(Some("function")),
-            function: &piece.function,
+            r#type: id.and(Some(if custom.is_some() { "custom" } else { "function" })),
+            function: custom.is_none().then_some(&piece.function),
+            custom,
         }
     }
 }
@@ -125,6 +158,13 @@ impl From<Usage> for TokenCounts {
 }
 
 impl Form {
+    pub(super) fn finish(&self, reason: Option<FinishReason>) -> Option<Finish> {
+        reason.map(|reason| match reason {
+            FinishReason::ToolCalls if self.function_call => Finish::FunctionCall,
+            reason => Finish::Same(reason),
+        })
+    }
+
     /// The worker's warnings, then the mapping's own.
     pub(super) fn all_warnings<'a>(&'a self, workers: &'a [String]) -> Vec<&'a String> {
         workers.iter().chain(&self.warnings).collect()

@@ -67,10 +67,11 @@ pub(super) struct Columns<'a> {
 }
 
 impl<'a> Columns<'a> {
-    pub fn add_prompt(&mut self, piece: &'a PromptEcho, offsets: &mut Offsets) {
+    /// The piece may have more alternatives than `tops`, for `prompt_logprobs`.
+    pub fn add_prompt(&mut self, piece: &'a PromptEcho, tops: usize, offsets: &mut Offsets) {
         offsets.prompt.extend_from_slice(piece.text.as_bytes());
         for entry in &piece.logprobs {
-            self.add(entry, offsets.find_in_prompt(&entry.bytes));
+            self.add(entry, tops, offsets.find_in_prompt(&entry.bytes));
         }
         if !piece.more {
             offsets.leave_prompt();
@@ -79,15 +80,15 @@ impl<'a> Columns<'a> {
 
     pub fn add_sampled(&mut self, entries: &'a [Logprob], offsets: &mut Offsets) {
         for entry in entries {
-            self.add(entry, offsets.pass(&entry.bytes));
+            self.add(entry, usize::MAX, offsets.pass(&entry.bytes));
         }
     }
 
-    fn add(&mut self, entry: &'a Logprob, offset: usize) {
+    fn add(&mut self, entry: &'a Logprob, count: usize, offset: usize) {
         self.text_offset.push(offset);
         self.token_logprobs.push(entry.logprob);
         self.tokens.push(&entry.token);
-        self.top_logprobs.push(entry.logprob.map(|own| Tops { entry, own }));
+        self.top_logprobs.push(entry.logprob.map(|own| Tops { entry, count, own }));
     }
 }
 
@@ -95,13 +96,14 @@ impl<'a> Columns<'a> {
 /// characters do, the likelier one stays.
 struct Tops<'a> {
     entry: &'a Logprob,
+    count: usize,
     own: f32,
 }
 
 impl Serialize for Tops<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let tops = self.entry.top_logprobs.iter().map(|top| (&top.token, top.logprob));
-        let all = tops.chain([(&self.entry.token, self.own)]);
+        let all = tops.take(self.count).chain([(&self.entry.token, self.own)]);
         let is_first = |at, token| all.clone().take(at).all(|(earlier, _)| earlier != token);
         let distinct = all.clone().enumerate().filter(|&(at, (token, _))| is_first(at, token));
         serializer.collect_map(distinct.map(|(_, pair)| pair))

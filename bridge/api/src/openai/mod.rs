@@ -1,22 +1,32 @@
 //! OpenAI's chat completions and completions.
 
 mod body;
+mod custom;
+mod functions;
 mod logprobs;
+mod prompt_logprobs;
 mod stream;
 mod whole;
 
 use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError, JobKind, Logprobs, ServedModel};
 use serde_json::{Value, json};
 
-use crate::{Request, invalid, required_model, sse};
+use crate::{Request, invalid, required_model, sse, too_long, unsupported};
+use custom::CustomTools;
 
 /// Reads the body of a request to the route for `kind`. `created` is the time in Unix seconds.
 pub fn request(kind: JobKind, body: &[u8], created: u64) -> Result<Request<Response>, JobError> {
-    let job = Job::from_json(body)?;
+    let mut job = Job::from_json(body)?;
     let model = required_model(job.model.as_deref())?;
     check_kind(kind, &job)?;
     let mut response = Response::new(&job, created);
-    response.form.read_stream_options(job.other.get("stream_options"))?;
+    let form = &mut response.form;
+    form.read_stream_options(job.other.get("stream_options"))?;
+    form.drop_streamed_prompt_logprobs(&mut job)?;
+    if kind == JobKind::Chat {
+        form.function_call = functions::rewrite(&mut job)?;
+        form.custom_tools = CustomTools::rewrite(&mut job)?;
+    }
     Ok(Request { model, stream: job.stream == Some(true), job, response })
 }
 
@@ -30,9 +40,11 @@ pub fn error(error: &JobError) -> Value {
         _ => "invalid_request_error",
     };
     // Frameworks look for this word to shorten a history.
-    let code =
-        if error.is(ErrorKind::ContextExceeded) { "context_length_exceeded" } else { &error.kind };
-    json!({"error": {"message": error.message, "type": kind, "param": error.param, "code": code}})
+    let (code, message) = match error.is(ErrorKind::ContextExceeded) {
+        true => ("context_length_exceeded", &too_long::for_openai(error)),
+        false => (error.kind.as_str(), &error.message),
+    };
+    json!({"error": {"message": message, "type": kind, "param": error.param, "code": code}})
 }
 
 /// `max_model_len` is vLLM's. A worker does not know when its model was made.
@@ -64,6 +76,13 @@ impl Response {
             created,
             samples: job.n.and_then(|n| u32::try_from(n).ok()).unwrap_or(1),
             logprobs: job.logprobs.is_some_and(|asked| asked != Logprobs::Enabled(false)),
+            echoed_tops: match job.logprobs {
+                Some(Logprobs::Top(count)) if job.echo == Some(true) => count.try_into().ok(),
+                _ => None,
+            },
+            prompt_logprobs: job.prompt_logprobs.is_some(),
+            function_call: false,
+            custom_tools: CustomTools::default(),
             token_ids: job.return_token_ids == Some(true),
             include_usage: false,
             continuations: None,
@@ -103,6 +122,12 @@ struct Form {
     created: u64,
     samples: u32,
     logprobs: bool,
+    /// With `echo` and `logprobs`: how many alternatives a prompt's token has.
+    echoed_tops: Option<usize>,
+    prompt_logprobs: bool,
+    /// A call is a `function_call`, and not one of `tool_calls`.
+    function_call: bool,
+    custom_tools: CustomTools,
     token_ids: bool,
     include_usage: bool,
     warnings: Vec<String>,
@@ -110,6 +135,18 @@ struct Form {
 }
 
 impl Form {
+    /// vLLM's chunks have no place for them. It refuses any count but 0.
+    fn drop_streamed_prompt_logprobs(&mut self, job: &mut Job) -> Result<(), JobError> {
+        const PROBLEM: &str = "only a request without `stream` gets them";
+        match job.prompt_logprobs.take_if(|_| job.stream == Some(true)) {
+            None => {}
+            Some(0) => self.warnings.push(format!("`prompt_logprobs`: {PROBLEM}")),
+            Some(_) => return Err(unsupported("prompt_logprobs", PROBLEM)),
+        }
+        self.prompt_logprobs = job.prompt_logprobs.is_some();
+        Ok(())
+    }
+
     fn read_stream_options(&mut self, options: Option<&Value>) -> Result<(), JobError> {
         let options = match options {
             None | Some(Value::Null) => return Ok(()),

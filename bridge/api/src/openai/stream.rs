@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use inferry_schemas::{Delta, Event, PromptEcho, Start};
+use inferry_schemas::{Delta, Event, PromptEcho, Start, ToolCallPiece};
 
 use super::Form;
-use super::body::{Body, Choice, Head, Message, ToolCall};
+use super::body::{Body, Choice, Head, Message};
 use super::logprobs::{Columns, Logprobs, Offsets};
 use crate::sse;
 
@@ -17,6 +17,8 @@ pub(super) struct Chunks {
     /// The pieces so far of each choice's prompt ids.
     prompt_ids: BTreeMap<u32, Vec<u32>>,
     offsets: BTreeMap<u32, Offsets>,
+    /// Each choice's unfinished call of a custom tool.
+    custom_calls: BTreeMap<u32, ToolCallPiece>,
 }
 
 impl Chunks {
@@ -65,7 +67,8 @@ impl Chunks {
         if !form.is_chat {
             let logprobs = form.logprobs.then(|| {
                 let mut columns = Columns::default();
-                columns.add_prompt(piece, self.offsets.entry(piece.index).or_default());
+                let tops = form.echoed_tops.unwrap_or(0);
+                columns.add_prompt(piece, tops, self.offsets.entry(piece.index).or_default());
                 Logprobs::Completion(columns)
             });
             let (index, text) = (piece.index, Some(piece.text.as_str().into()));
@@ -78,7 +81,8 @@ impl Chunks {
     }
 
     fn write_delta(&mut self, form: &Form, delta: &Delta, out: &mut Vec<u8>) {
-        let Delta { index, text, reasoning, tool_calls, finish_reason, hidden_states, .. } = delta;
+        let Delta { index, text, reasoning, finish_reason, hidden_states, .. } = delta;
+        let tool_calls = form.custom_tools.join(delta, &mut self.custom_calls);
         let is_silent = text.is_empty()
             && reasoning.is_empty()
             && tool_calls.is_empty()
@@ -90,7 +94,7 @@ impl Chunks {
         let matched_stop = delta.matched_stop.as_ref();
         let mut choice = Choice {
             index: *index,
-            finish_reason: *finish_reason,
+            finish_reason: form.finish(*finish_reason),
             stop_reason: matched_stop,
             matched_stop,
             token_ids: form.token_ids.then_some(&delta.token_ids),
@@ -100,9 +104,7 @@ impl Chunks {
         if form.is_chat {
             choice.delta = Some(Message {
                 content: (!text.is_empty()).then_some(Some(text)),
-                reasoning_content: reasoning,
-                tool_calls: tool_calls.iter().map(ToolCall::piece).collect(),
-                ..Message::default()
+                ..Message::piece(form, reasoning, &tool_calls)
             });
             choice.logprobs = (form.logprobs)
                 .then(|| Logprobs::of_chat(&delta.logprobs, text, *finish_reason, matched_stop));
@@ -165,6 +167,7 @@ impl Chunks {
             choices: Vec::new(),
             usage: None,
             prompt_token_ids: None,
+            prompt_logprobs: None,
             warnings: Vec::new(),
             continuations: None,
         }
