@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    Delta, Event, FinishReason, JobError, Logprob, MatchedStop, PromptEcho, Start, ToolCallPiece,
-    Usage,
+    Delta, Embedding, Event, FinishReason, JobError, Logprob, MatchedStop, PromptEcho, Start,
+    ToolCallPiece, Usage,
 };
 
 /// The `result` frame: a whole answer.
@@ -13,7 +13,7 @@ use crate::{
 #[serde(default)]
 #[non_exhaustive]
 pub struct Answer {
-    /// The job's `job_id`, else `chatcmpl-` or `cmpl-` and a UUIDv7.
+    /// The job's `job_id`, else `chatcmpl-`, `cmpl-` or `embd-` and a UUIDv7.
     pub id: String,
     /// The model's name.
     pub model: String,
@@ -25,6 +25,9 @@ pub struct Answer {
     pub usage: Usage,
     /// In the order of their `index`.
     pub choices: Vec<Choice>,
+    /// An embedding job's vectors, in the order of their `index`. It has no `choices`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub embeddings: Vec<Embedding>,
 }
 
 /// The sum of one choice's frames.
@@ -65,6 +68,7 @@ pub struct Choice {
 pub struct Fold {
     start: Start,
     choices: BTreeMap<u32, Choice>,
+    embeddings: Vec<Embedding>,
 }
 
 impl Fold {
@@ -74,6 +78,7 @@ impl Fold {
             Event::Start(start) => self.start = start,
             Event::Prompt(piece) => self.choice(piece.index).add_prompt(piece),
             Event::Delta(delta) => self.choice(delta.index).add_delta(delta),
+            Event::Embedding(embedding) => self.embeddings.push(embedding),
             Event::Ping(_) | Event::Unknown => {}
             Event::Done(done) => return Some(Ok(std::mem::take(self).into_answer(done.usage))),
             Event::Result(answer) => return Some(Ok(answer)),
@@ -86,10 +91,11 @@ impl Fold {
         self.choices.entry(index).or_insert_with(|| Choice { index, ..Choice::default() })
     }
 
-    fn into_answer(self, usage: Usage) -> Answer {
+    fn into_answer(mut self, usage: Usage) -> Answer {
         let Start { id, model, fingerprint, warnings, worker: _, control: _ } = self.start;
         let choices = self.choices.into_values().collect();
-        Answer { id, model, fingerprint, warnings, usage, choices }
+        self.embeddings.sort_by_key(|embedding| embedding.index);
+        Answer { id, model, fingerprint, warnings, usage, choices, embeddings: self.embeddings }
     }
 }
 

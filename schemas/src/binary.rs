@@ -50,7 +50,7 @@ fn typed(&Frame { seq, ref event }: &Frame) -> Option<WireFrame> {
         Event::Done(body) => WireFrame::Done(seq, Wire::freeze(body)?),
         Event::Error(body) => WireFrame::Error(seq, Wire::freeze(body)?),
         Event::Result(body) => WireFrame::Result(seq, Wire::freeze(body)?),
-        Event::Unknown => return None,
+        Event::Embedding(_) | Event::Unknown => return None,
     })
 }
 
@@ -75,7 +75,7 @@ trait Wire: Sized {
     fn thaw(self) -> Self::Public;
 }
 
-/// A field after a `+` is newer than the wire type, which holds the value only while that is unset.
+/// A field after a `+` is newer than the wire type, which holds the value only while that is empty.
 macro_rules! wire_structs {
     ($($wire:ident for $public:ident { $($field:ident: $type:ty,)+ } $(+ $newer:ident)*)+) => {$(
         #[derive(Encode, Decode)]
@@ -85,12 +85,12 @@ macro_rules! wire_structs {
             type Public = $public;
 
             fn freeze($public { $($field,)+ $($newer,)* }: &$public) -> Option<Self> {
-                $($newer.is_none().then_some(())?;)*
+                $($newer.iter().next().is_none().then_some(())?;)*
                 Some(Self { $($field: Wire::freeze($field)?,)+ })
             }
 
             fn thaw(self) -> $public {
-                $public { $($field: self.$field.thaw(),)+ $($newer: None,)* }
+                $public { $($field: self.$field.thaw(),)+ $($newer: Default::default(),)* }
             }
         }
     )+};
@@ -157,7 +157,7 @@ wire_structs! {
     WireAnswer for Answer {
         id: String, model: String, fingerprint: String, warnings: Vec<String>, usage: WireUsage,
         choices: Vec<WireChoice>,
-    }
+    } + embeddings
     WireChoice for Choice {
         index: u32, text: String, reasoning: String, tool_calls: Vec<WireToolCall>,
         token_ids: Vec<u32>, logprobs: Vec<WireLogprob>, finish_reason: Option<WireFinish>,

@@ -1,5 +1,7 @@
 use serde::{Deserialize, Serialize};
 
+use crate::JobKind;
+
 /// A message to a running job's `control` subject, in JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -39,4 +41,17 @@ pub struct ServedModel {
     pub fingerprint: String,
     /// The most tokens that a prompt and its answer may have together.
     pub context_length: u32,
+    /// The kinds of job that it serves, as in their subjects. An older worker lists none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kinds: Vec<String>,
+}
+
+impl ServedModel {
+    /// Whether the worker serves jobs of this kind.
+    pub fn serves(&self, kind: JobKind) -> bool {
+        match self.kinds.as_slice() {
+            [] => matches!(kind, JobKind::Chat | JobKind::Completion),
+            kinds => kinds.iter().any(|name| name == kind.as_str()),
+        }
+    }
 }

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::{Answer, JobError, Logprob};
+use crate::{Answer, Embedding, JobError, Logprob};
 
 /// One message of a reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -40,6 +40,8 @@ pub enum Event {
     Error(JobError),
     /// The whole answer, to a job without `stream`.
     Result(Answer),
+    /// One input's vector. They come in any order.
+    Embedding(Embedding),
     /// A type from a newer worker. It counts in `seq`.
     #[serde(other)]
     #[schemars(skip)]
@@ -51,7 +53,7 @@ pub enum Event {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Start {
-    /// The job's `job_id`, else `chatcmpl-` or `cmpl-` and a UUIDv7.
+    /// The job's `job_id`, else `chatcmpl-`, `cmpl-` or `embd-` and a UUIDv7.
     pub id: String,
     /// The model's name.
     pub model: String,

@@ -5,29 +5,35 @@ use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
 use crate::parse::{unless_off, whole, whole_unless_off};
-use crate::{FinishReason, JsonSchema, Message, ResponseFormat, StructuredOutputs};
+use crate::{EncodingFormat, FinishReason, JsonSchema, Message, ResponseFormat, StructuredOutputs};
 
-/// Which of a model's two subjects a job goes to.
+/// Which of a model's subjects a job goes to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub enum JobKind {
     /// `messages`, rendered by the model's chat template.
     Chat,
     /// A `prompt`, continued as it is.
     Completion,
+    /// An `input`, each item of which becomes a vector.
+    Embedding,
 }
 
 impl JobKind {
+    /// Every kind that this version knows.
+    pub const ALL: &[Self] = &[Self::Chat, Self::Completion, Self::Embedding];
+
     /// The kind's token in a subject.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Chat => "chat",
             Self::Completion => "completion",
+            Self::Embedding => "embedding",
         }
     }
 }
 
-/// An OpenAI chat or completion request, with a few more fields. `null` means unset.
+/// An OpenAI chat, completion or embedding request, with a few more fields. `null` means unset.
 // Whole numbers are all `i64`, so that -1 is answered with the field's range and not a type's.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -67,6 +73,14 @@ pub struct Job {
     pub prompt: Option<Prompt>,
     /// Completion: send the prompt back first, with its logprobs if those are asked for.
     pub echo: Option<bool>,
+
+    /// Embedding: a text or token ids, or a list of up to 2,048 of either.
+    pub input: Option<Prompt>,
+    /// Embedding: keep only so many of a vector's first numbers, scaled to length 1.
+    #[serde(default, deserialize_with = "whole")]
+    pub dimensions: Option<i64>,
+    /// Embedding: how vectors are written. `float` unless set.
+    pub encoding_format: Option<EncodingFormat>,
 
     /// A bool for a chat; the number of alternatives for a completion.
     pub logprobs: Option<Logprobs>,
@@ -176,7 +190,7 @@ pub struct Job {
 #[serde(expecting = "an object with `index` and `token_ids`")]
 #[non_exhaustive]
 pub struct Resumed {
-    /// The choice.
+    /// The choice, or an input whose vector has come.
     pub index: i64,
     /// The ids of all its deltas so far.
     #[serde(default)]
@@ -199,6 +213,12 @@ impl Job {
         Self { prompt: Some(prompt.into()), ..Self::default() }
     }
 
+    /// An embedding job. Each input is a text, or token ids.
+    pub fn embedding(inputs: impl IntoIterator<Item = impl Into<PromptItem>>) -> Self {
+        let input = Prompt::Many(inputs.into_iter().map(Into::into).collect());
+        Self { input: Some(input), ..Self::default() }
+    }
+
     /// OpenAI's `prompt_cache_key`. Jobs that share one go to the same engine, as load allows.
     pub fn cache_key(&self) -> Option<&str> {
         self.other.get("prompt_cache_key")?.as_str().filter(|key| !key.is_empty())
@@ -209,10 +229,12 @@ impl Job {
         self.other.get("service_tier").is_some_and(|tier| tier == "flex")
     }
 
-    /// A completion if the job has a `prompt` and no `messages`, else a chat.
+    /// Without `messages`, a completion if the job has a `prompt`, or else an embedding if it has an
+    /// `input`. Any other job is a chat.
     pub fn kind(&self) -> JobKind {
-        match (&self.prompt, &self.messages) {
-            (Some(_), None) => JobKind::Completion,
+        match (&self.messages, &self.prompt, &self.input) {
+            (None, Some(_), _) => JobKind::Completion,
+            (None, None, Some(_)) => JobKind::Embedding,
             _ => JobKind::Chat,
         }
     }
@@ -248,6 +270,24 @@ pub enum PromptItem {
     Text(String),
     /// Ids, which reach the engine as they are.
     TokenIds(Vec<u32>),
+}
+
+impl From<&str> for PromptItem {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
+}
+
+impl From<String> for PromptItem {
+    fn from(text: String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl From<Vec<u32>> for PromptItem {
+    fn from(ids: Vec<u32>) -> Self {
+        Self::TokenIds(ids)
+    }
 }
 
 impl From<&str> for Prompt {

@@ -21,6 +21,7 @@ mod answer;
 mod binary;
 mod constraint;
 mod control;
+mod embedding;
 mod encoding;
 mod error;
 mod frame;
@@ -39,6 +40,7 @@ mod trace;
 pub use answer::{Answer, Choice, Fold};
 pub use constraint::{JsonSchema, NamedSchema, ResponseFormat, StructuredOutputs};
 pub use control::{Control, ServedModel};
+pub use embedding::{Embedding, EncodingFormat, Vector};
 pub use encoding::{DecodeError, EncodeError, Encoding};
 pub use error::{ErrorKind, JobError};
 pub use frame::{
@@ -46,7 +48,7 @@ pub use frame::{
     ToolCallPiece, Usage,
 };
 pub use job::{Job, JobKind, Logprobs, Prompt, PromptItem, Resumed, Stop};
-pub use message::{Content, Message};
+pub use message::{Content, ContentPart, ImageUrl, Message};
 pub use part::{Part, max_body_bytes};
 pub use subjects::{InvalidPrefix, Subjects};
 pub use tenant::{InvalidTenant, Tenant};

@@ -47,7 +47,9 @@ use async_nats::connection::State;
 use async_nats::{ConnectOptions, StatusCode};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use inferry_schemas::{Answer, Encoding, Job, ServedModel, Subjects, Tenant, TraceContext};
+use inferry_schemas::{
+    Answer, Encoding, EncodingFormat, Job, PromptItem, ServedModel, Subjects, Tenant, TraceContext,
+};
 use tokio::time::{Instant, timeout_at};
 
 pub use async_nats;
@@ -203,6 +205,31 @@ impl Client {
     /// If the job is refused or does not finish.
     pub async fn answer(&self, model: &str, job: &Job) -> Result<Answer, Error> {
         self.stream(model, job).await?.answer().await
+    }
+
+    /// A vector for each input, in their order. For `dimensions` or the `usage`, give
+    /// [`Self::answer`] a [`Job::embedding`].
+    ///
+    /// ```no_run
+    /// # async fn embed(client: inferry_client::Client) -> Result<(), inferry_client::Error> {
+    /// let model = "sentence-transformers/all-MiniLM-L6-v2";
+    /// let vectors = client.embed(model, ["A ferry", "A boat"]).await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// If the job is refused or does not finish.
+    pub async fn embed(
+        &self,
+        model: &str,
+        inputs: impl IntoIterator<Item = impl Into<PromptItem>>,
+    ) -> Result<Vec<Vec<f32>>, Error> {
+        let mut job = Job::embedding(inputs);
+        job.encoding_format = Some(EncodingFormat::Base64);
+        let answer = self.stream_prepared(model, PreparedJob::new(job)?).await?.answer().await?;
+        let vectors = answer.embeddings.into_iter().map(|it| it.embedding.into_floats());
+        vectors.collect::<Option<_>>().ok_or_else(|| Error::protocol("a vector is not base64"))
     }
 
     /// What the fleet serves to this tenant: one entry for each worker, sorted by model.

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use inferry_schemas::{Event, Frame, PromptEcho, Resumed};
+use inferry_schemas::{Event, FinishReason, Frame, PromptEcho, Resumed};
 
 #[derive(Default)]
 pub(crate) struct Seen {
     next_seq: u64,
     choices: BTreeMap<i64, Choice>,
-    /// Tokens, finishes and pieces of long prompts. A short one comes even if the engine fails.
+    /// Tokens, finishes, vectors and pieces of long prompts. A short one comes even if the engine fails.
     count: usize,
     /// The most that `count` has been, since a job that starts again makes no progress below it.
     pub best: usize,
@@ -66,6 +66,12 @@ impl Seen {
                 choice.resumed.token_ids.extend(&delta.token_ids);
                 choice.resumed.finish_reason = delta.finish_reason;
                 self.count += delta.token_ids.len() + usize::from(delta.finish_reason.is_some());
+            }
+            Event::Embedding(embedding) => {
+                let input = self.choice(embedding.index);
+                (!std::mem::replace(&mut input.is_begun, true)).then_some(())?;
+                input.resumed.finish_reason = Some(FinishReason::Stop);
+                self.count += 1;
             }
             _ => {}
         }

@@ -9,7 +9,7 @@ const BYTES_PER_VALUE: usize = 32;
 /// A list or an object starts with room for several values. This includes its first.
 const VALUES_PER_CONTAINER: usize = 4;
 /// Their numbers are read straight into `u32`s, and so are not counted.
-const ID_FIELDS: [&[u8]; 2] = [b"prompt", b"resume"];
+const ID_FIELDS: [&[u8]; 3] = [b"input", b"prompt", b"resume"];
 
 /// The JSON values that one job may have.
 pub(super) struct Budget {

@@ -73,7 +73,8 @@ impl Checked {
         let capabilities = &model.engine.capabilities;
         let (rendered, syntax, strict) = match kind {
             JobKind::Completion => Default::default(),
-            _ => {
+            JobKind::Embedding => return Err(check::unsupported("input", "no engine embeds")),
+            JobKind::Chat => {
                 let chat = chat::chat(model, job, &mut constraint, &mut warnings)?;
                 (Some(chat.prompt), chat.syntax, chat.strict)
             }
