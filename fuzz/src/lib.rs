@@ -9,12 +9,13 @@ mod wire;
 pub type Target = fn(&[u8]);
 
 /// Each has a folder of the same name in `seeds`.
-pub const TARGETS: [(&str, Target); 5] = [
+pub const TARGETS: [(&str, Target); 6] = [
     ("batch", batch::file),
     ("control", wire::control),
     ("frame", wire::frame),
     ("job", text::job),
     ("scanner", text::scanner),
+    ("template", text::template),
 ];
 
 #[test]

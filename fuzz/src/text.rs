@@ -2,20 +2,35 @@ use std::sync::{Arc, LazyLock};
 
 use inferry_generation::{Capabilities, EngineInfo, Finish, Step, Token};
 use inferry_schemas::{Choice, Done, Event, FinishReason, Fold, Job};
-use inferry_testkit::story;
+use inferry_testkit::Toy;
 use inferry_text::{Model, ModelOptions, Plan, reasoning_parser_names, tool_parser_names};
 use serde_json::{Value, json};
 
-/// One for each tool format, with the reasoning formats in turn.
+const TEMPLATES: [&str; 3] = [
+    include_str!("../seeds/template/framed"),
+    include_str!("../seeds/template/literal"),
+    include_str!("../seeds/template/tags"),
+];
+
+/// One for each named tool format, with the reasoning formats in turn, and some with learnt ones.
 static MODELS: LazyLock<Vec<Arc<Model>>> = LazyLock::new(|| {
     let reasonings = reasoning_parser_names().into_iter().filter(|name| *name != "harmony").cycle();
     let pairs = tool_parser_names().into_iter().zip(reasonings);
-    pairs
-        .map(|(tools, other)| load(tools, if tools == "harmony" { tools } else { other }))
-        .collect()
+    let named = pairs.map(|(tools, other)| ModelOptions {
+        tool_parser: Some(tools.to_owned()),
+        reasoning_parser: Some(if tools == "harmony" { tools } else { other }.to_owned()),
+        ..ModelOptions::default()
+    });
+    let learnt = TEMPLATES.map(|source| load(under(source)).unwrap());
+    assert!(learnt.iter().all(|model| model.tool_parser() == "learnt"));
+    named.map(|options| load(options).unwrap()).chain(learnt).collect()
 });
 
-fn load(tools: &str, reasoning: &str) -> Arc<Model> {
+fn under(template: &str) -> ModelOptions {
+    ModelOptions { chat_template: Some(template.to_owned()), ..ModelOptions::default() }
+}
+
+fn load(options: ModelOptions) -> Option<Arc<Model>> {
     let engine = EngineInfo {
         model: None,
         tokenizer: None,
@@ -25,12 +40,22 @@ fn load(tools: &str, reasoning: &str) -> Arc<Model> {
         weights: Default::default(),
         capabilities: Capabilities::full("the engine"),
     };
-    let options = ModelOptions {
-        tool_parser: Some(tools.to_owned()),
-        reasoning_parser: Some(reasoning.to_owned()),
-        ..ModelOptions::default()
-    };
-    Arc::new(Model::load(&story::tokenizer().files(), options, engine).unwrap())
+    Model::load(&Toy::byte_level(&[]).files(), options, engine).ok().map(Arc::new)
+}
+
+/// A template loads or is refused, and whatever format it teaches can be read and forced.
+pub fn template(source: &[u8]) {
+    let Some(model) = load(under(&String::from_utf8_lossy(source))) else { return };
+    for choice in ["auto", "required"] {
+        let mut job = tool_chat();
+        job["tool_choice"] = choice.into();
+        let job: Job = serde_json::from_value(job).unwrap();
+        if let Ok(plan) = model.plan(job.kind(), &job) {
+            let output = model.describe_formats().concat().replace("\\n", "\n");
+            let ids = output.bytes().chain(source.iter().copied()).map(u32::from);
+            fold(events(&plan, &Vec::from_iter(ids), Some(Finish::Stop)));
+        }
+    }
 }
 
 /// A body is planned, or refused as the caller's fault.
@@ -58,11 +83,15 @@ pub fn scanner(output: &[u8]) {
     MODELS.iter().for_each(|model| scan(model, &ids));
 }
 
-fn scan(model: &Arc<Model>, ids: &[u32]) {
+fn tool_chat() -> Value {
     let properties = json!({"s": {"type": "string"}, "n": {"type": ["integer", "null"]}});
     let tool = json!({"name": "f", "parameters": {"type": "object", "properties": properties}});
-    let mut job = json!({"messages": [{"role": "user", "content": "x"}], "stop": "\n\n\n",
-        "tools": [{"type": "function", "function": tool}]});
+    json!({"messages": [{"role": "user", "content": "x"}], "stop": "\n\n\n",
+        "tools": [{"type": "function", "function": tool}]})
+}
+
+fn scan(model: &Arc<Model>, ids: &[u32]) {
+    let mut job = tool_chat();
     let plan_of = |job: &Value| {
         let job: Job = serde_json::from_value(job.clone()).unwrap();
         model.plan(job.kind(), &job).unwrap()

@@ -84,7 +84,7 @@ async fn a_required_call_is_valid_in_every_format() {
     (job["temperature"], job["max_tokens"]) = (0.into(), 200.into());
     // A model this small would pad its call with whitespace, or think, up to the limit.
     job["frequency_penalty"] = 1.into();
-    for parser in inferry_text::tool_parser_names() {
+    for parser in inferry_text::tool_parser_names().into_iter().filter(|name| *name != "learnt") {
         let bus = Bus::start().await;
         let _worker = bus
             .worker(

@@ -54,7 +54,10 @@ fn an_unusable_file_is_named() {
             with_file(good(), "generation_config.json", json!({"top_p": 7})),
             "generation_config.json: top_p",
         ),
-        (with_file(good(), "chat_template.jinja", "{% if %}"), "the chat template: syntax error"),
+        (
+            with_file(good(), "chat_template.jinja", "{% if %}"),
+            "the chat template: unexpected end of block (line 1)",
+        ),
     ] {
         let error = Model::load(&files, ModelOptions::default(), engine()).err().unwrap();
         assert!(error.to_string().contains(words), "{error}");

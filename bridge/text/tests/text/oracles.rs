@@ -11,7 +11,7 @@ use crate::guides::{strict_chat, valid_call};
 use crate::wheel::TEMPLATES;
 use crate::*;
 
-fn ask(task: &str, cases: &[Value]) -> Vec<Value> {
+pub fn ask(task: &str, cases: &[Value]) -> Vec<Value> {
     let python =
         std::env::var("ORACLE_PYTHON").expect("ORACLE_PYTHON, which `./dev real vllm-smg` sets");
     let mut input = tempfile::tempfile().unwrap();

@@ -24,7 +24,7 @@ async fn from_hub(model: &str) -> Value {
     serde_json::from_slice(&files["tokenizer.json"]).unwrap()
 }
 
-fn text() -> impl Strategy<Value = String> {
+pub fn text() -> impl Strategy<Value = String> {
     let fragments = "the| the| The|THE| and|ing|tion| of| a|e|s| don't|'S|'ll|'ſ|'|>|.|...|?!|/|-| \
         |  |    |\n|\n\n|\r\n|\t|\u{a0}|\u{3000}|\u{85}|▁|1|23|2024|½|٣|é|e\u{301}|\u{301}|\u{212b}|ß|ǅ|\
         漢字|かな|\u{1100}\u{1161}|🌊|\u{200d}|<s>|</s>|<s|<left>|<right>|<normal>|<0x41>";
