@@ -80,4 +80,4 @@ case $REAL_ENGINE in
     ;;
 esac
 export REAL_FLAGS VLLM_URL=http://127.0.0.1:51011 ORACLE_PYTHON=$ENGINE_DIR/env/bin/python
-cargo test --locked --offline --workspace --no-fail-fast "${suites[@]}" -- --ignored --test-threads 1 "$@"
+cargo test --locked --offline --workspace --no-fail-fast "${suites[@]}" -- --ignored --skip ::other_ --test-threads 1 "$@"

@@ -33,6 +33,25 @@ fn a_forced_call_is_a_structural_tag_over_the_allowed_tools() {
 }
 
 #[test]
+fn allowed_tools_narrow_the_tag_and_leave_the_prompt() {
+    let allowing = |mode, name| {
+        let tools = [json!({"type": "function", "function": {"name": name}})];
+        let allowed = json!({"mode": mode, "tools": tools});
+        tool_chat(&json!({"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}))
+    };
+    let model = family("qwen2_5");
+    for mode in ["auto", "required"] {
+        let job = allowing(mode, "pwd");
+        let tag = tag("qwen2_5", &job);
+        assert!(tag.contains("pwd") && !tag.contains("cat"), "{tag}");
+        assert_eq!(tag.contains("triggered_tags"), mode == "auto", "{tag}");
+        assert_eq!(prompt(&model, &job), prompt(&model, &tool_chat(&json!({}))));
+        let error = prompt(&model, &allowing(mode, "ls")).unwrap_err();
+        assert_eq!((error.code, error.param.as_deref()), (400, Some("tool_choice")));
+    }
+}
+
+#[test]
 fn a_json_answer_may_follow_reasoning_or_come_at_once() {
     let job = chat(&json!({"json_schema": {"type": "object"}}));
     assert!(tag("qwen3_5_think", &job).contains("</think>"));

@@ -1,13 +1,17 @@
 //! Checks against transformers and XGrammar themselves. `ORACLE_PYTHON` is a Python with both.
 
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::io::Seek;
 use std::process::{Command, Stdio};
 
+use inferry_generation::Constraint;
 use serde_json::json;
 
 use crate::families::*;
 use crate::forcing::{constraint, tag};
 use crate::guides::{strict_chat, valid_call};
+use crate::learning::{learnt, turn_with, unknown_formats};
 use crate::wheel::TEMPLATES;
 use crate::*;
 
@@ -158,6 +162,36 @@ fn xgrammar_takes_each_familys_own_calls_and_nothing_else() {
     for (output, fits) in [(call.clone(), true), (call.repeat(2), false)] {
         rows.push(("smollm2", json!({"tag": tag("smollm2", &required), "output": output}), fits));
     }
+    assert_accepted(&rows);
+}
+
+#[test]
+#[ignore = "needs XGrammar: ./dev real vllm-smg"]
+fn xgrammar_takes_the_calls_of_every_learnt_format() {
+    let own = unknown_formats().map(|source| (source.clone(), source));
+    let required = tool_chat(&json!({"tool_choice": "required"}));
+    let (mut rows, mut seen) = (Vec::new(), BTreeSet::new());
+    for (name, source) in own.into_iter().chain(TEMPLATES.clone()) {
+        let model = learnt(&source);
+        if model.tool_parser() == "none" || !seen.insert(model.describe_formats()) {
+            continue;
+        }
+        let Some(Constraint::StructuralTag(tag)) =
+            plan(&model, &required).generation(0).sampling.constraint.clone()
+        else {
+            panic!("{name} has no tag");
+        };
+        let arguments = [json!({"path": "Åre, 3 m", "qty": 12}), json!({"qty": "many"})];
+        for (arguments, fits) in arguments.into_iter().zip([true, false]) {
+            let output = turn_with(&model, &[("cat", arguments)]).unwrap();
+            rows.push((name.clone(), json!({"tag": tag, "output": output.trim_end()}), fits));
+        }
+    }
+    assert!(seen.len() > 20, "{seen:?}");
+    assert_accepted(&rows);
+}
+
+fn assert_accepted(rows: &[(impl Display, Value, bool)]) {
     let cases = Vec::from_iter(rows.iter().map(|(_, case, _)| case.clone()));
     let wrong = rows.iter().zip(ask("accept", &cases)).filter(|((.., fits), found)| found != fits);
     let wrong = Vec::from_iter(
