@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::value_parser;
-use inferry_gateway::{Config, Gateway};
+use inferry_gateway::{Config, Gateway, ImageHost, Images};
 use inferry_telemetry::Exporter;
 
 use crate::bus::Bus;
@@ -31,6 +31,9 @@ pub struct Args {
     #[arg(long, env = "INFERRY_CORS_ORIGIN", value_name = "ORIGIN")]
     #[arg(value_delimiter = ',', value_parser = origin)]
     cors_origin: Vec<String>,
+    /// A host from which the gateway may fetch a request's images. Repeatable too [default: none]
+    #[arg(long, env = "INFERRY_IMAGE_HOST", value_name = "HOST[:PORT]", value_delimiter = ',')]
+    image_host: Vec<ImageHost>,
     /// How long a client may take to send a request's head or body, or to read on
     #[arg(long, env = "INFERRY_CLIENT_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -48,6 +51,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Not a value parser, whose error would print the key.
     let api_keys: Vec<_> = args.api_key.iter().map(|key| key.trim().to_owned()).collect();
     anyhow::ensure!(!api_keys.iter().any(String::is_empty), "--api-key: a key can't be empty");
+    let images = Images::from_hosts(args.image_host).context("--image-host: no HTTP client")?;
     let _spans = Exporter::from_env("inferry-gateway")?;
     let monitor = args.metrics.serve("gateway").await?;
     // Each client takes a file, and the usual soft limit is 1,024.
@@ -63,6 +67,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         api_keys,
         policy,
         cors_origins: args.cors_origin,
+        images,
         client_timeout: Duration::from_secs(args.client_timeout.into()),
         drain_timeout: Duration::from_secs(args.drain_timeout.into()),
     });

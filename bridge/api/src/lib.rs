@@ -2,19 +2,35 @@
 //! response's body.
 
 pub mod anthropic;
+mod fields;
+pub mod images;
 pub mod openai;
+pub mod responses;
 mod sse;
 mod too_long;
 
-use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError};
+use inferry_schemas::{Answer, Choice, ErrorKind, Event, Job, JobError};
 
 /// A request's body, read.
-pub struct Request<R> {
+pub struct Request<R, J = Job> {
     pub model: String,
-    pub job: Job,
+    pub job: J,
+    /// The images that must be fetched and put [inline](images::inline) before the job is sent.
+    pub links: Vec<images::Link>,
     pub stream: bool,
     /// Writes the response, as this request asked for it.
     pub response: R,
+}
+
+impl<R, J> Request<R, J> {
+    /// The same request, with its job in another form.
+    pub fn map_job<K>(
+        self,
+        convert: impl FnOnce(J) -> Result<K, JobError>,
+    ) -> Result<Request<R, K>, JobError> {
+        let Self { model, job, links, stream, response } = self;
+        Ok(Request { model, job: convert(job)?, links, stream, response })
+    }
 }
 
 /// The mapping from a job's frames to an API's response.
@@ -34,7 +50,12 @@ pub trait Response: Send + Unpin + 'static {
     }
 
     /// Appends the event that ends a stream which failed.
-    fn error(&self, error: &JobError, out: &mut Vec<u8>);
+    fn error(&mut self, error: &JobError, out: &mut Vec<u8>);
+
+    /// About how much of the request it holds.
+    fn bytes(&self) -> usize {
+        0
+    }
 }
 
 /// An error that no worker sends, such as a 401.
@@ -56,6 +77,23 @@ fn unsupported(path: &str, problem: impl std::fmt::Display) -> JobError {
 fn refusal(kind: ErrorKind, path: &str, problem: impl std::fmt::Display) -> JobError {
     let field = path.split(['.', '[']).next().unwrap_or(path);
     JobError::new(kind, format!("{path}: {problem}")).with_param(field)
+}
+
+/// Refuses the first of these fields that is set.
+fn refuse_set(fields: &[(&str, bool)], problem: &str) -> Result<(), JobError> {
+    let set = fields.iter().find(|(_, is_set)| *is_set);
+    set.map_or(Ok(()), |(name, _)| Err(unsupported(name, problem)))
+}
+
+/// For an API that has no `n`.
+fn only_choice(answer: &Answer) -> Result<&Choice, JobError> {
+    let no_choice = || JobError::new(ErrorKind::Internal, "the worker's answer has no choice");
+    answer.choices.first().ok_or_else(no_choice)
+}
+
+/// For an API that has no word for an answer that someone else cancelled.
+fn cut_short() -> JobError {
+    JobError::new(ErrorKind::WorkerUnavailable, "the answer was cut short")
 }
 
 fn required_model(model: Option<&str>) -> Result<String, JobError> {

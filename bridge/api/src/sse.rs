@@ -23,3 +23,14 @@ pub(crate) fn data(out: &mut Vec<u8>, value: &impl Serialize) {
     json(out, value);
     out.extend_from_slice(b"\n\n");
 }
+
+/// Adds the members of the object that `write` appends to the one at the end of `out`. Neither may
+/// be empty.
+pub(crate) fn merge(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    out.pop();
+    let seam = out.len();
+    write(out);
+    if let Some(brace) = out.get_mut(seam) {
+        *brace = b',';
+    }
+}

@@ -47,7 +47,7 @@ impl Bodies {
             return Err(http_error(415, "unsupported_encoding", "send the body uncompressed"));
         }
         let tenant = exchange.tenant();
-        let mut share = self.budget.take(&tenant, 0).ok_or_else(full)?;
+        let mut share = self.share(&tenant)?;
         let received = receive(request.into_body(), &mut share);
         let blocks = tokio::time::timeout(self.timeout, received).await.map_err(|_| {
             let message = format!("the request's body did not arrive within {:?}", self.timeout);
@@ -64,6 +64,11 @@ impl Bodies {
         let (kept, share) = self.run(&tenant, bytes, work).await?;
         exchange.body = Some(share);
         Ok(kept)
+    }
+
+    /// An empty share of the tenant's memory, for more that belongs to a request.
+    pub fn share(&self, tenant: &Tenant) -> Result<Share, JobError> {
+        self.budget.take(tenant, 0).ok_or_else(full)
     }
 
     /// Runs work whose cost grows with so many bytes of JSON.
@@ -106,7 +111,7 @@ fn check_size(bytes: usize) -> Result<(), JobError> {
     Err(JobError::new(ErrorKind::TooLarge, message))
 }
 
-fn full() -> JobError {
+pub(crate) fn full() -> JobError {
     JobError::new(ErrorKind::Overloaded, "the gateway is full: retry")
         .with_retry_after(Duration::from_secs(1))
 }

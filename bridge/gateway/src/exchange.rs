@@ -7,7 +7,7 @@ use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
-use inferry_api::{anthropic, http_error, openai};
+use inferry_api::{anthropic, http_error, openai, responses};
 use inferry_client::schemas::{JobError, Tenant, TraceContext, Usage};
 use inferry_tenants::Share;
 
@@ -66,6 +66,7 @@ pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -
             let status = status_of(&error, exchange.route, &mut headers);
             let json = match exchange.speaks_anthropic {
                 true => anthropic::error(&error),
+                false if exchange.route == Route::Responses => responses::error(&error),
                 false => openai::error(&error),
             };
             exchange.meter.note_status(status);
@@ -110,7 +111,7 @@ impl Exchange {
         let (route, headers) = (Route::of(request.uri().path()), request.headers());
         let speaks_anthropic = match route {
             Route::Messages | Route::CountTokens => true,
-            Route::Chat | Route::Completion => false,
+            Route::Chat | Route::Completion | Route::Responses | Route::Embeddings => false,
             _ => headers.contains_key("anthropic-version"),
         };
         Self {

@@ -4,19 +4,18 @@ use std::time::SystemTime;
 
 use hyper::body::Incoming;
 use hyper::{Method, Request};
-use inferry_api::{self as api, Response, anthropic, http_error, openai};
+use inferry_api::{self as api, Response, anthropic, http_error, openai, responses};
 use inferry_client::schemas::{
-    Answer, Choice, Detokenize, ErrorKind, JobError, JobKind, Tokenize, TokenizerQuery,
+    Answer, Choice, Detokenize, ErrorKind, JobError, JobKind, Tokenize, TokenizerQuery, Vector,
 };
 use inferry_client::{Error, PreparedJob};
 use serde_json::json;
 
-use crate::bodies::Bodies;
 use crate::events::Source;
 use crate::exchange::{Exchange, stopping};
 use crate::fleet::View;
 use crate::route::{Route, model_in_path, model_in_query};
-use crate::{Gateway, fleet};
+use crate::{Gateway, fleet, jobs};
 
 const BYTES_PER_NUMBER: usize = 8;
 const BYTES_PER_LOGPROB: usize = 256;
@@ -44,21 +43,32 @@ pub(crate) async fn handle(
     admit(gateway, &request, exchange.route)?;
     let fleet = &gateway.fleet.seen_by(exchange.tenant(), policy);
     match exchange.route {
-        route @ (Route::Chat | Route::Completion) => {
-            let kind = if route == Route::Chat { JobKind::Chat } else { JobKind::Completion };
-            let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-            let read = move |body: &[u8]| openai::request(kind, body, created);
-            generate(bodies, fleet, request, exchange, read).await
-        }
-        Route::Messages => generate(bodies, fleet, request, exchange, anthropic::request).await,
-        Route::CountTokens => {
-            let prepare = |body: Vec<u8>| {
-                let (model, text) = anthropic::count_request(&body)?;
-                let body = to_json(&text)?;
-                let bytes = model.len() + body.len();
-                Ok(((model, body), bytes))
+        route @ (Route::Chat | Route::Completion | Route::Embeddings) => {
+            let kind = match route {
+                Route::Chat => JobKind::Chat,
+                Route::Completion => JobKind::Completion,
+                _ => JobKind::Embedding,
             };
-            let (model, body) = bodies.read(request, exchange, prepare).await?;
+            let read = move |body: Vec<u8>| openai::request(kind, &body, now());
+            generate(gateway, fleet, request, exchange, read).await
+        }
+        Route::Responses => {
+            let read = |body| responses::request(body, now());
+            generate(gateway, fleet, request, exchange, read).await
+        }
+        Route::Messages => {
+            let read = |body: Vec<u8>| anthropic::request(&body);
+            generate(gateway, fleet, request, exchange, read).await
+        }
+        Route::CountTokens => {
+            let read = |body: Vec<u8>| anthropic::count_request(&body);
+            let write = |job, _: &()| {
+                let body = to_json(&anthropic::count_query(job))?;
+                let bytes = body.len();
+                Ok((body, bytes))
+            };
+            let api::Request { model, job: body, .. } =
+                jobs::read(gateway, request, exchange, read, write).await?;
             let reply = fleet.query(TokenizerQuery::Tokenize, &model, body).await?;
             let unread = |error: serde_json::Error| fleet::failure(Error::Protocol(error.into()));
             json(&anthropic::count(&serde_json::from_slice(&reply).map_err(unread)?))
@@ -116,20 +126,19 @@ fn admit(gateway: &Gateway, request: &Request<Incoming>, route: Route) -> Result
 
 /// The way of every API's job. Nothing is sent until a worker has admitted it.
 async fn generate<R: Response>(
-    bodies: &Bodies,
+    gateway: &Gateway,
     fleet: &View<'_>,
     request: Request<Incoming>,
     exchange: &mut Exchange,
-    read: impl FnOnce(&[u8]) -> Result<api::Request<R>, JobError> + Send + 'static,
+    read: impl FnOnce(Vec<u8>) -> Result<api::Request<R>, JobError> + Send + 'static,
 ) -> Result<Reply, JobError> {
-    let prepare = move |body: Vec<u8>| {
-        let api::Request { model, job, stream, response } = read(&body)?;
-        drop(body);
+    let write = |job, response: &R| {
         let job = PreparedJob::new(job).map_err(fleet::failure)?;
-        let bytes = model.len() + job.bytes();
-        Ok(((model, job, stream, response), bytes))
+        let bytes = job.bytes() + response.bytes();
+        Ok((job, bytes))
     };
-    let (model, job, stream, mut response) = bodies.read(request, exchange, prepare).await?;
+    let api::Request { model, job, stream, mut response, .. } =
+        jobs::read(gateway, request, exchange, read, write).await?;
     let (start, mut frames) = fleet.start(&model, job, exchange.meter.trace()).await?;
     (exchange.model, exchange.job_id) = (Some(model), Some(start.id.clone()));
     if stream {
@@ -138,12 +147,32 @@ async fn generate<R: Response>(
             .map(Box::new)
             .map(Reply::Events);
     }
-    let answer = frames.fold_within(MAX_WHOLE_ANSWER_BYTES).await.map_err(fleet::failure)?;
+    let answer = frames.fold_within(MAX_WHOLE_ANSWER_BYTES).await;
+    let answer = answer.map_err(|error| advised(fleet::failure(error), exchange.route))?;
     response.note_continuations(frames.continuations());
     let (usage, bytes) = (answer.usage, rough_bytes(&answer));
-    let body = bodies.run(&exchange.tenant(), bytes, move || response.whole(&answer)).await?;
+    let body =
+        gateway.bodies.run(&exchange.tenant(), bytes, move || response.whole(&answer)).await?;
     exchange.outcome = Some(Ok(usage));
     Ok(Reply::Json(body))
+}
+
+/// The client's advice for an answer that is too large is to stream it, which embeddings can't be.
+fn advised(error: JobError, route: Route) -> JobError {
+    if route != Route::Embeddings
+        || !error.is(ErrorKind::TooLarge)
+        || error.param.as_deref() != Some("stream")
+    {
+        return error;
+    }
+    let most = MAX_WHOLE_ANSWER_BYTES >> 20;
+    let message = format!("input: the vectors are over {most} MiB: send fewer inputs at a time");
+    JobError::new(ErrorKind::TooLarge, message).with_param("input")
+}
+
+/// In Unix seconds.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// An answer's size as JSON, with the prompts that it echoes.
@@ -154,7 +183,12 @@ fn rough_bytes(answer: &Answer) -> usize {
         let hidden = choice.hidden_states.iter().map(|it| it.len() * BYTES_PER_NUMBER);
         tokens(&choice.token_ids, &choice.logprobs) + echoed.chain(hidden).sum::<usize>()
     };
-    answer.choices.iter().map(of_choice).sum()
+    let vectors = answer.embeddings.iter().map(|it| match &it.embedding {
+        Vector::Base64(text) => 2 * text.len(),
+        Vector::Float(numbers) => numbers.len() * BYTES_PER_NUMBER,
+        _ => 0,
+    });
+    answer.choices.iter().map(of_choice).chain(vectors).sum()
 }
 
 fn tokens<T>(ids: &[u32], logprobs: &[T]) -> usize {
@@ -165,6 +199,6 @@ fn json(body: &impl serde::Serialize) -> Result<Reply, JobError> {
     to_json(body).map(Reply::Json)
 }
 
-fn to_json(body: &impl serde::Serialize) -> Result<Vec<u8>, JobError> {
+pub(crate) fn to_json(body: &impl serde::Serialize) -> Result<Vec<u8>, JobError> {
     serde_json::to_vec(body).map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))
 }

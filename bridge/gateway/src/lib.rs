@@ -7,6 +7,8 @@ mod events;
 mod exchange;
 mod fleet;
 mod handlers;
+mod images;
+mod jobs;
 mod meter;
 mod route;
 mod server;
@@ -22,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use access::Access;
 use bodies::Bodies;
 use fleet::Fleet;
+pub use images::{ImageHost, Images};
 use meter::Counts;
 pub use server::listen;
 
@@ -32,6 +35,8 @@ pub struct Config {
     pub policy: CurrentPolicy,
     /// The origins whose pages may read the answers, or `*`.
     pub cors_origins: Vec<String>,
+    /// Where images may be fetched from. By default, nowhere.
+    pub images: Images,
     /// How long a client may take over a request's head, over its body, and to read on.
     pub client_timeout: Duration,
     /// How long a draining gateway lets its requests run.
@@ -44,6 +49,7 @@ impl Default for Config {
             api_keys: Vec::new(),
             policy: CurrentPolicy::default(),
             cors_origins: Vec::new(),
+            images: Images::default(),
             client_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(30),
         }

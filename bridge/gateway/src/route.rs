@@ -8,6 +8,8 @@ const MODEL_PREFIX: &str = "/v1/models/";
 pub(crate) enum Route {
     Chat,
     Completion,
+    Responses,
+    Embeddings,
     Messages,
     CountTokens,
     Tokenize,
@@ -20,9 +22,11 @@ pub(crate) enum Route {
     Unknown,
 }
 
-const PATHS: [(&str, Route); 11] = [
+const PATHS: [(&str, Route); 13] = [
     ("/v1/chat/completions", Route::Chat),
     ("/v1/completions", Route::Completion),
+    ("/v1/responses", Route::Responses),
+    ("/v1/embeddings", Route::Embeddings),
     ("/v1/messages", Route::Messages),
     ("/v1/messages/count_tokens", Route::CountTokens),
     ("/tokenize", Route::Tokenize),

@@ -1,20 +1,55 @@
-//! Content blocks, as the text, calls and results that a chat template takes.
+//! Content blocks, as the text, images, calls and results that a chat template takes.
 
-use inferry_schemas::{JobError, Message};
-use serde_json::{Map, Value, json};
+use inferry_schemas::{ContentPart, ImageUrl, JobError, Message};
+use serde_json::{Value, json};
 
+use crate::fields::{Object, each_object, string, take};
+use crate::images::{self, Link};
 use crate::{invalid, unsupported};
 
-pub(super) type Block = Map<String, Value>;
+pub(super) type Block = Object;
+
+const MEDIA_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/webp", "image/gif"];
 
 #[derive(Default)]
 pub(super) struct Reader {
     pub wants_citations: bool,
+    pub links: Vec<Link>,
 }
 
 impl Reader {
     pub fn texts(&mut self, content: Value, path: &str) -> Result<Vec<String>, JobError> {
         each_block(content, path, |block, path| self.text(block, path))
+    }
+
+    /// Text or an image.
+    pub fn part(&mut self, mut block: Block, path: &str) -> Result<ContentPart, JobError> {
+        if block.get("type").is_none_or(|kind| kind != "image") {
+            return self.text(block, path).map(ContentPart::Text);
+        }
+        self.image(take(&mut block, "source"), &format!("{path}.source")).map(ContentPart::ImageUrl)
+    }
+
+    fn image(&mut self, source: Value, path: &str) -> Result<ImageUrl, JobError> {
+        let Value::Object(mut source) = source else {
+            return Err(invalid(path, "expected an object"));
+        };
+        match string(&mut source, "type", path)?.as_str() {
+            "base64" => {
+                let media_type = string(&mut source, "media_type", path)?;
+                if !MEDIA_TYPES.contains(&media_type.as_str()) {
+                    let problem = format!("expected one of {MEDIA_TYPES:?}");
+                    return Err(invalid(&format!("{path}.media_type"), problem));
+                }
+                Ok(ImageUrl::from_base64(&media_type, &string(&mut source, "data", path)?))
+            }
+            "url" => {
+                let url = string(&mut source, "url", path)?;
+                images::note(&mut self.links, &url, || format!("{path}.url"))?;
+                Ok(ImageUrl::new(url))
+            }
+            _ => Err(unsupported(path, "only an image of the type base64 or url is supported")),
+        }
     }
 
     pub fn text(&mut self, mut block: Block, path: &str) -> Result<String, JobError> {
@@ -40,15 +75,20 @@ impl Reader {
 
     pub fn result(&mut self, mut block: Block, path: &str) -> Result<Message, JobError> {
         let content = take(&mut block, "content");
-        let mut text = self.texts(content, &format!("{path}.content"))?.join("\n");
+        let mut parts =
+            each_block(content, &format!("{path}.content"), |block, path| self.part(block, path))?;
+        let text = parts.first().and_then(images::text_of).unwrap_or_default();
         // Templates have no place for the flag, so the text must say it.
         let says_so = text.get(.."error".len()).is_some_and(|it| it.eq_ignore_ascii_case("error"));
         if (take(&mut block, "is_error") == true || take(&mut block, "status") == "failed")
             && !says_so
         {
-            text.insert_str(0, "Error: ");
+            match parts.first_mut() {
+                Some(ContentPart::Text(text)) => text.insert_str(0, "Error: "),
+                _ => parts.insert(0, ContentPart::Text("Error: ".to_owned())),
+            }
         }
-        tool_message(block, text, path)
+        tool_message(block, parts, path)
     }
 
     /// What one of Anthropic's own tools gave, earlier in the conversation.
@@ -62,7 +102,7 @@ impl Reader {
             drop_encrypted(&mut content);
             content.to_string()
         };
-        tool_message(block, text, path)
+        tool_message(block, vec![ContentPart::Text(text)], path)
     }
 }
 
@@ -78,8 +118,12 @@ pub(super) fn call(mut block: Block, path: &str) -> Result<Value, JobError> {
     Ok(json!({"id": id, "type": "function", "function": function}))
 }
 
-fn tool_message(mut block: Block, text: String, path: &str) -> Result<Message, JobError> {
-    let mut message = Message::new("tool", text);
+fn tool_message(
+    mut block: Block,
+    parts: Vec<ContentPart>,
+    path: &str,
+) -> Result<Message, JobError> {
+    let mut message = images::message("tool", parts, "\n");
     let id = string(&mut block, "tool_use_id", path)?;
     message.other.insert("tool_call_id".to_owned(), id.into());
     Ok(message)
@@ -121,30 +165,18 @@ fn plain_text(mut block: Block, path: &str) -> Result<String, JobError> {
     }
 }
 
-fn each_block(
+/// A bare string is one block of text.
+fn each_block<T>(
     content: Value,
     path: &str,
-    mut read: impl FnMut(Block, &str) -> Result<String, JobError>,
-) -> Result<Vec<String>, JobError> {
-    let read = |(at, block)| match block {
-        Value::Object(block) => read(block, &format!("{path}[{at}]")),
-        _ => Err(invalid(&format!("{path}[{at}]"), "expected a content block")),
-    };
+    mut read: impl FnMut(Block, &str) -> Result<T, JobError>,
+) -> Result<Vec<T>, JobError> {
     match content {
-        Value::Null => Ok(Vec::new()),
-        Value::String(text) => Ok(vec![text]),
-        Value::Array(blocks) => blocks.into_iter().enumerate().map(read).collect(),
+        Value::String(_) => {
+            let fields = [("type".to_owned(), "text".into()), ("text".to_owned(), content)];
+            Ok(vec![read(Block::from_iter(fields), path)?])
+        }
+        Value::Null | Value::Array(_) => each_object(content, path, read),
         _ => Err(invalid(path, "expected a string or a list of text blocks")),
-    }
-}
-
-fn take(block: &mut Block, field: &str) -> Value {
-    block.remove(field).unwrap_or_default()
-}
-
-pub(super) fn string(block: &mut Block, field: &str, path: &str) -> Result<String, JobError> {
-    match take(block, field) {
-        Value::String(text) => Ok(text),
-        _ => Err(invalid(&format!("{path}.{field}"), "expected a string")),
     }
 }

@@ -1,9 +1,11 @@
 //! `system` and `messages`, with their blocks, as OpenAI's turns.
 
-use inferry_schemas::{Content, Job, JobError, Message};
+use inferry_schemas::{Content, ContentPart, Job, JobError, Message};
 use serde_json::{Map, Value};
 
-use super::blocks::{Block, Reader, call, is_server_result, string};
+use super::blocks::{Block, Reader, call, is_server_result};
+use crate::fields::string;
+use crate::images::{self, Link, text_of};
 use crate::invalid;
 
 /// Claude Code opens `system` with such a line. It changes with each request, so it would keep the
@@ -14,18 +16,20 @@ const BILLING_LINE: &str = "x-anthropic-billing-header:";
 #[derive(Default)]
 struct Turn {
     role: String,
-    texts: Vec<String>,
+    parts: Vec<ContentPart>,
     reasoning: String,
     calls: Vec<Value>,
     results: Vec<Message>,
 }
 
-pub(super) fn rewrite(job: &mut Job, warnings: &mut Vec<String>) -> Result<(), JobError> {
+/// Gives the images that are to be fetched.
+pub(super) fn rewrite(job: &mut Job, warnings: &mut Vec<String>) -> Result<Vec<Link>, JobError> {
     let given = job.messages.take().filter(|messages| !messages.is_empty());
     let given = given.ok_or_else(|| invalid("messages", "expected a list of at least one"))?;
     let mut reader = Reader::default();
     let system = reader.texts(job.other.shift_remove("system").unwrap_or_default(), "system")?;
-    let mut turns = vec![Turn { role: "system".to_owned(), texts: system, ..Turn::default() }];
+    let parts = system.into_iter().map(ContentPart::Text).collect();
+    let mut turns = vec![Turn { role: "system".to_owned(), parts, ..Turn::default() }];
 
     for (at, Message { role, content, .. }) in given.into_iter().enumerate() {
         if !matches!(role.as_str(), "user" | "assistant" | "system") {
@@ -35,7 +39,7 @@ pub(super) fn rewrite(job: &mut Job, warnings: &mut Vec<String>) -> Result<(), J
         let same = turns.pop_if(|last| last.role == role && !last.has_server_results());
         let mut turn = same.unwrap_or_else(|| Turn { role, ..Turn::default() });
         match content {
-            Some(Content::Text(text)) => turn.texts.push(text),
+            Some(Content::Text(text)) => turn.parts.push(ContentPart::Text(text)),
             Some(Content::Parts(blocks)) => {
                 for (position, block) in blocks.into_iter().enumerate() {
                     let path = format!("messages[{at}].content[{position}]");
@@ -55,7 +59,7 @@ pub(super) fn rewrite(job: &mut Job, warnings: &mut Vec<String>) -> Result<(), J
     // A last turn of the assistant's is the start of its answer.
     let is_begun =
         |turn: &Turn| turn.role == "assistant" && turn.calls.is_empty() && turn.results.is_empty();
-    turns.pop_if(|turn| is_begun(turn) && turn.texts.iter().all(String::is_empty));
+    turns.pop_if(|turn| is_begun(turn) && turn.parts.iter().all(|it| text_of(it) == Some("")));
     if turns.last().is_some_and(is_begun) {
         job.continue_final_message.get_or_insert(true);
     }
@@ -63,7 +67,7 @@ pub(super) fn rewrite(job: &mut Job, warnings: &mut Vec<String>) -> Result<(), J
     if reader.wants_citations {
         warnings.push("`citations` are not made: the answer is plain text".to_owned());
     }
-    Ok(())
+    Ok(reader.links)
 }
 
 impl Turn {
@@ -91,32 +95,33 @@ impl Turn {
             ) => {
                 return Err(invalid(path, format!("the role {role} can't have a {kind} block")));
             }
-            _ => self.texts.push(reader.text(block, path)?),
+            (_, "user") => self.parts.push(reader.part(block, path)?),
+            _ => self.parts.push(ContentPart::Text(reader.text(block, path)?)),
         }
         Ok(())
     }
 
     fn into_messages(self) -> Vec<Message> {
-        let Self { role, texts, reasoning, calls, mut results } = self;
+        let Self { role, parts, reasoning, calls, mut results } = self;
         let mut fields = Map::new();
-        let text = match role.as_str() {
+        let mut message = match role.as_str() {
             "system" => {
                 fields.insert("fallback_role".to_owned(), "user".into());
-                let kept: Vec<_> = texts.iter().filter_map(|text| without_billing(text)).collect();
+                let kept: Vec<_> =
+                    parts.iter().filter_map(|it| without_billing(text_of(it)?)).collect();
                 if kept.is_empty() {
                     return Vec::new();
                 }
-                kept.join("\n")
+                Message::system(kept.join("\n"))
             }
-            _ if texts.is_empty() && calls.is_empty() && !results.is_empty() => return results,
+            _ if parts.is_empty() && calls.is_empty() && !results.is_empty() => return results,
             // Its blocks are the pieces of one output.
-            "assistant" => texts.concat(),
-            _ => texts.join("\n"),
+            "assistant" => images::message(&role, parts, ""),
+            _ => images::message(&role, parts, "\n"),
         };
         if !reasoning.is_empty() {
             fields.insert("reasoning_content".to_owned(), reasoning.into());
         }
-        let mut message = Message::new(role, text);
         if !calls.is_empty() {
             fields.insert("tool_calls".to_owned(), calls.into());
             message.content.take_if(|content| *content == Content::Text(String::new()));

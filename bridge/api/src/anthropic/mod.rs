@@ -24,38 +24,43 @@ const RENAMED: [(&str, &str); 2] =
 
 /// Reads the body of a request to `/v1/messages`.
 pub fn request(body: &[u8]) -> Result<Request<Response>, JobError> {
-    let (model, mut job, warnings) = read(body)?;
+    let Request { model, mut job, links, stream, response: warnings } = read(body)?;
     if job.max_tokens.is_none() {
         return Err(invalid("max_tokens", "is required"));
     }
     // An engine must sample a token to read a prompt.
     let only_warms_cache = job.max_tokens == Some(0);
     job.max_tokens = if only_warms_cache { Some(1) } else { job.max_tokens };
-    let stream = job.stream == Some(true);
     // `message_start` has the prompt's length.
     job.return_token_ids = stream.then_some(true);
     let response = Response { warnings, only_warms_cache, events: <_>::default() };
-    Ok(Request { model, stream, job, response })
+    Ok(Request { model, stream, job, links, response })
 }
 
 /// Reads the body of a request to `/v1/messages/count_tokens`. It renders as a message would.
-pub fn count_request(body: &[u8]) -> Result<(String, Tokenize), JobError> {
-    let (model, job, _) = read(body)?;
+pub fn count_request(body: &[u8]) -> Result<Request<()>, JobError> {
+    let Request { model, job, links, .. } = read(body)?;
+    Ok(Request { model, job, links, stream: false, response: () })
+}
+
+pub fn count_query(job: Job) -> Tokenize {
     let mut tokenize = Tokenize::from(job);
     tokenize.count_only = Some(true);
-    Ok((model, tokenize))
+    tokenize
 }
 
 pub fn count(tokens: &Tokens) -> Value {
     json!({"input_tokens": tokens.count})
 }
 
-/// A Messages body is near enough to a job to be read as one, and then rewritten.
-fn read(body: &[u8]) -> Result<(String, Job, Vec<String>), JobError> {
+/// A Messages body is near enough to a job to be read as one, and then rewritten. All that its
+/// response has so far is warnings.
+fn read(body: &[u8]) -> Result<Request<Vec<String>>, JobError> {
     let mut job = Job::from_json(body)?;
     let model = required_model(job.model.as_deref())?;
-    let warnings = request::rewrite(&mut job)?;
-    Ok((model, job, warnings))
+    let mut links = Vec::new();
+    let response = request::rewrite(&mut job, &mut links)?;
+    Ok(Request { model, stream: job.stream == Some(true), job, links, response })
 }
 
 /// Anthropic's error body. Its HTTP status is the error's `code`.
@@ -148,7 +153,7 @@ impl crate::Response for Response {
         self.events.ping(out);
     }
 
-    fn error(&self, failure: &JobError, out: &mut Vec<u8>) {
+    fn error(&mut self, failure: &JobError, out: &mut Vec<u8>) {
         out.extend_from_slice(b"event: error\n");
         sse::data(out, &error(failure));
     }

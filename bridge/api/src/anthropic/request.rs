@@ -4,7 +4,8 @@ use inferry_schemas::{Job, JobError, JsonSchema, Logprobs, Stop};
 use serde_json::{Map, Value, json};
 
 use super::{history, tools};
-use crate::{invalid, unsupported};
+use crate::images::Link;
+use crate::{invalid, refuse_set, unsupported};
 
 /// They have no effect on the answer.
 const ACCEPTED: [&str; 7] = [
@@ -20,7 +21,7 @@ const ACCEPTED: [&str; 7] = [
 const REFUSED: [&str; 3] = ["container", "mcp_servers", "thread"];
 
 /// Gives the warnings. Any other field stays, for the worker to use, warn of or refuse.
-pub(super) fn rewrite(job: &mut Job) -> Result<Vec<String>, JobError> {
+pub(super) fn rewrite(job: &mut Job, links: &mut Vec<Link>) -> Result<Vec<String>, JobError> {
     job.other.retain(|name, value| !value.is_null() && !ACCEPTED.contains(&name.as_str()));
     for name in REFUSED {
         if job.other.shift_remove(name).is_some_and(|value| value != json!([])) {
@@ -30,7 +31,7 @@ pub(super) fn rewrite(job: &mut Job) -> Result<Vec<String>, JobError> {
     refuse_what_no_message_holds(job)?;
 
     let mut warnings = Vec::new();
-    history::rewrite(job, &mut warnings)?;
+    *links = history::rewrite(job, &mut warnings)?;
     tools::rewrite(job, &mut warnings)?;
     if let Some(stops) = job.other.shift_remove("stop_sequences") {
         let stops = serde_json::from_value(stops)
@@ -52,10 +53,7 @@ fn refuse_what_no_message_holds(job: &Job) -> Result<(), JobError> {
         ("stop", job.stop.is_some()),
         ("prompt", job.prompt.is_some()),
     ];
-    match fields.iter().find(|(_, is_set)| *is_set) {
-        Some((name, _)) => Err(unsupported(name, "is a field of OpenAI's routes, not of this one")),
-        None => Ok(()),
-    }
+    refuse_set(&fields, "is a field of OpenAI's routes, not of this one")
 }
 
 fn thinking(job: &mut Job, warnings: &mut Vec<String>) -> Result<(), JobError> {

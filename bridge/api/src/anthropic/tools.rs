@@ -27,7 +27,7 @@ fn function(tool: Value, path: &str) -> Result<Value, JobError> {
         let (description, schema) =
             client_tool(kind.as_str().unwrap_or_default()).ok_or_else(|| {
                 let problem =
-                    format!("{kind} is not supported: it needs Anthropic's servers, or images");
+                    format!("{kind} is not supported: send it as a tool with an `input_schema`");
                 unsupported(&format!("{path}.type"), problem)
             })?;
         tool.insert("description".to_owned(), description.into());

@@ -1,13 +1,12 @@
 //! An answer as one `message`, and the parts of it that a stream shares.
 
-use inferry_schemas::{
-    Answer, ErrorKind, FinishReason, JobError, MatchedStop, ToolCallPiece, Usage,
-};
+use inferry_schemas::{Answer, FinishReason, JobError, MatchedStop, ToolCallPiece, Usage};
 use serde_json::{Map, Value, json};
 
+use crate::{cut_short, only_choice};
+
 pub(super) fn message(answer: &Answer, own_warnings: &[String]) -> Result<Value, JobError> {
-    let no_choice = || JobError::new(ErrorKind::Internal, "the worker's answer has no choice");
-    let choice = answer.choices.first().ok_or_else(no_choice)?;
+    let choice = only_choice(answer)?;
     let mut warnings = [&answer.warnings, own_warnings].concat();
 
     let mut content = Vec::new();
@@ -79,7 +78,7 @@ pub(super) fn stop(
         (Some(FinishReason::Stop), _) => Ok(("end_turn", None)),
         (Some(FinishReason::Length), _) => Ok(("max_tokens", None)),
         (Some(FinishReason::ToolCalls), _) => Ok(("tool_use", None)),
-        _ => Err(JobError::new(ErrorKind::WorkerUnavailable, "the answer was cut short")),
+        _ => Err(cut_short()),
     }
 }
 

@@ -32,9 +32,7 @@ impl CustomTools {
                 let problem = "a grammar can't be enforced on a call: leave the format out";
                 return Err(unsupported(&format!("tools[{at}].custom.format"), problem));
             }
-            let input = json!({"input": {"type": "string"}});
-            let parameters = json!({"type": "object", "properties": input, "required": ["input"]});
-            function.insert("parameters".to_owned(), parameters);
+            function.insert("parameters".to_owned(), parameters());
             names.extend(function.get("name").and_then(Value::as_str).map(str::to_owned));
         }
         if let Some(choice) = &mut job.tool_choice {
@@ -46,17 +44,15 @@ impl CustomTools {
         let messages = job.messages.iter_mut().flatten();
         let calls = messages.flat_map(|message| list(message.other.get_mut("tool_calls")));
         for function in calls.filter_map(as_function) {
-            let arguments = json!({"input": function.shift_remove("input")});
+            let arguments = arguments(function.shift_remove("input").unwrap_or_default());
             function.insert("arguments".to_owned(), arguments);
         }
         Ok(Self(names))
     }
 
-    /// `None` for a call of a function. Arguments that hold no `input` are the input themselves.
+    /// `None` for a call of a function.
     pub fn call<'a>(&self, call: &'a ToolCallPiece) -> Option<CustomCall<'a>> {
-        let (name, arguments) = (self.name(call)?, &call.function.arguments);
-        let parsed: Value = serde_json::from_str(arguments).unwrap_or_default();
-        Some(CustomCall { name, input: parsed["input"].as_str().unwrap_or(arguments).to_owned() })
+        Some(CustomCall { name: self.name(call)?, input: input(&call.function.arguments) })
     }
 
     /// A delta's pieces, with each custom call as one, once it is whole. `held` is by choice.
@@ -85,6 +81,20 @@ impl CustomTools {
     fn name<'a>(&self, call: &'a ToolCallPiece) -> Option<&'a str> {
         call.function.name.as_deref().filter(|name| self.0.contains(*name))
     }
+}
+
+pub(crate) fn parameters() -> Value {
+    json!({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})
+}
+
+pub(crate) fn arguments(input: Value) -> Value {
+    Value::from_iter([("input", input)])
+}
+
+/// Arguments that hold no `input` are the input themselves.
+pub(crate) fn input(arguments: &str) -> String {
+    let parsed: Value = serde_json::from_str(arguments).unwrap_or_default();
+    parsed["input"].as_str().unwrap_or(arguments).to_owned()
 }
 
 /// Turns `{"type": "custom", "custom": {…}}` into a function, and gives that one's fields.

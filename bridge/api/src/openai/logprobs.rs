@@ -14,25 +14,35 @@ pub(super) enum Logprobs<'a> {
 }
 
 impl<'a> Logprobs<'a> {
-    /// Leaves out the end-of-sequence token. Frames don't mark it, but it is the only one that
-    /// stops a choice without being a stop of the job's or a part of the text.
     pub fn of_chat(
-        mut entries: &'a [Logprob],
+        entries: &'a [Logprob],
         text: &str,
         finish: Option<FinishReason>,
         matched_stop: Option<&MatchedStop>,
     ) -> Self {
-        if let (Some(FinishReason::Stop | FinishReason::ToolCalls), None) = (finish, matched_stop)
-            && let Some((last, before)) = entries.split_last()
-            && (last.bytes.is_empty() || !text.as_bytes().ends_with(&last.bytes))
-        {
-            entries = before;
-        }
-        Self::Chat { content: Entries(entries), refusal: () }
+        let content = Entries(without_eos(entries, text, finish, matched_stop));
+        Self::Chat { content, refusal: () }
     }
 }
 
-pub(super) struct Entries<'a>(&'a [Logprob]);
+/// Leaves out the end-of-sequence token. Frames don't mark it, but it is the only one that stops a
+/// choice without being a stop of the job's or a part of the text.
+pub(crate) fn without_eos<'a>(
+    entries: &'a [Logprob],
+    text: &str,
+    finish: Option<FinishReason>,
+    matched_stop: Option<&MatchedStop>,
+) -> &'a [Logprob] {
+    if let (Some(FinishReason::Stop | FinishReason::ToolCalls), None) = (finish, matched_stop)
+        && let Some((last, before)) = entries.split_last()
+        && (last.bytes.is_empty() || !text.as_bytes().ends_with(&last.bytes))
+    {
+        return before;
+    }
+    entries
+}
+
+pub(crate) struct Entries<'a>(pub &'a [Logprob]);
 
 #[derive(Serialize)]
 struct Entry<'a> {

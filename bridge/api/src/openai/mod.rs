@@ -1,17 +1,20 @@
-//! OpenAI's chat completions and completions.
+//! OpenAI's chat completions, completions and embeddings.
 
 mod body;
-mod custom;
+pub(crate) mod custom;
+mod embeddings;
 mod functions;
-mod logprobs;
+pub(crate) mod logprobs;
 mod prompt_logprobs;
 mod stream;
 mod whole;
 
-use inferry_schemas::{Answer, ErrorKind, Event, Job, JobError, JobKind, Logprobs, ServedModel};
+use inferry_schemas::{
+    Answer, EncodingFormat, ErrorKind, Event, Job, JobError, JobKind, Logprobs, ServedModel,
+};
 use serde_json::{Value, json};
 
-use crate::{Request, invalid, required_model, sse, too_long, unsupported};
+use crate::{Request, images, invalid, required_model, sse, too_long, unsupported};
 use custom::CustomTools;
 
 /// Reads the body of a request to the route for `kind`. `created` is the time in Unix seconds.
@@ -23,11 +26,16 @@ pub fn request(kind: JobKind, body: &[u8], created: u64) -> Result<Request<Respo
     let form = &mut response.form;
     form.read_stream_options(job.other.get("stream_options"))?;
     form.drop_streamed_prompt_logprobs(&mut job)?;
-    if kind == JobKind::Chat {
-        form.function_call = functions::rewrite(&mut job)?;
-        form.custom_tools = CustomTools::rewrite(&mut job)?;
+    match kind {
+        JobKind::Chat => {
+            form.function_call = functions::rewrite(&mut job)?;
+            form.custom_tools = CustomTools::rewrite(&mut job)?;
+        }
+        JobKind::Completion => {}
+        JobKind::Embedding => embeddings::rewrite(&mut job)?,
     }
-    Ok(Request { model, stream: job.stream == Some(true), job, response })
+    let links = images::links_in(&mut job)?;
+    Ok(Request { model, stream: job.stream == Some(true), job, links, response })
 }
 
 /// OpenAI's error body. Its HTTP status is the error's `code`.
@@ -73,6 +81,8 @@ impl Response {
     pub fn new(job: &Job, created: u64) -> Self {
         let form = Form {
             is_chat: job.kind() == JobKind::Chat,
+            vectors: (job.kind() == JobKind::Embedding)
+                .then(|| job.encoding_format.unwrap_or_default()),
             created,
             samples: job.n.and_then(|n| u32::try_from(n).ok()).unwrap_or(1),
             logprobs: job.logprobs.is_some_and(|asked| asked != Logprobs::Enabled(false)),
@@ -99,7 +109,10 @@ impl Response {
 
 impl crate::Response for Response {
     fn whole(&self, answer: &Answer) -> Result<Vec<u8>, JobError> {
-        Ok(sse::to_json(&self.body(answer)))
+        match self.form.vectors {
+            Some(format) => embeddings::list(&self.form, format, answer),
+            None => Ok(sse::to_json(&self.body(answer))),
+        }
     }
 
     fn event(&mut self, event: &Event, out: &mut Vec<u8>) -> Result<(), JobError> {
@@ -111,7 +124,7 @@ impl crate::Response for Response {
         self.form.continuations = count.try_into().ok();
     }
 
-    fn error(&self, failure: &JobError, out: &mut Vec<u8>) {
+    fn error(&mut self, failure: &JobError, out: &mut Vec<u8>) {
         sse::data(out, &error(failure));
     }
 }
@@ -119,6 +132,8 @@ impl crate::Response for Response {
 /// What a request says about the shape of its response.
 struct Form {
     is_chat: bool,
+    /// Set for an embedding job.
+    vectors: Option<EncodingFormat>,
     created: u64,
     samples: u32,
     logprobs: bool,
@@ -180,6 +195,10 @@ fn check_kind(kind: JobKind, job: &Job) -> Result<(), JobError> {
         (JobKind::Chat, Some(_), Some(_)) => {
             Err(invalid("prompt", "a chat takes `messages`: use /v1/completions"))
         }
+        (JobKind::Embedding, Some(_), _) => {
+            Err(invalid("messages", "an embedding takes an `input`"))
+        }
+        (JobKind::Embedding, _, Some(_)) => Err(invalid("prompt", "an embedding takes an `input`")),
         _ => Ok(()),
     }
 }
