@@ -17,14 +17,14 @@ async fn assert_fails(path: &str, response: Response, cause: &str) {
     assert!(column(&events, "/delta/stop_reason").is_empty() && !events.contains(&json!("[DONE]")));
 }
 
-async fn tap(fleet: &Fleet, subject: &'static str) -> Subscriber {
+pub async fn tap(fleet: &Fleet, subject: &'static str) -> Subscriber {
     let tap = fleet.bus.nats.subscribe(subject).await.unwrap();
     // Once this is answered, the server has the subscription.
     fleet.bus.request("$SRV.PING", &json!({})).await;
     tap
 }
 
-async fn overhear(tap: &mut Subscriber, text: &str) {
+pub async fn overhear(tap: &mut Subscriber, text: &str) {
     while !String::from_utf8_lossy(&patiently(text, tap.next()).await.unwrap().payload)
         .contains(text)
     {}

@@ -2,15 +2,20 @@
 
 #![cfg(test)]
 
+mod agents;
 mod anthropic;
 mod beginnings;
 mod bodies;
+mod embeddings;
 mod faults;
 mod fields;
+mod images;
 mod openai;
 mod refusals;
+mod responses;
 mod sdks;
 mod server;
+mod stand_in;
 mod tokenize;
 mod too_long;
 
@@ -26,6 +31,8 @@ const MODEL: &str = "acme/Toy-2.5";
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
 const MESSAGES: &str = "/v1/messages";
+const RESPONSES: &str = "/v1/responses";
+const EMBEDDINGS: &str = "/v1/embeddings";
 const ROUTES: [&str; 3] = [CHAT, COMPLETIONS, MESSAGES];
 const CONTEXT: usize = 512;
 /// Reasoning, text and a call, in the formats of [`story::tokenizer`].
@@ -40,7 +47,9 @@ struct Gateway {
 impl Gateway {
     async fn spawn(nats: &str, flags: &[&str]) -> Self {
         let own = ["gateway", "--nats", nats, "--listen", "127.0.0.1:0"];
-        let mut process = Process::spawn(INFERRY, &[&own, flags].concat());
+        let mut command = tokio::process::Command::new(INFERRY);
+        let mut process =
+            Process::from_command(command.args(own).args(flags).env("NO_PROXY", "127.0.0.1"));
         Self { address: process.logged_after("listening at http://").await, process }
     }
 
@@ -132,6 +141,7 @@ fn body(path: &str, fields: Value) -> String {
     let hello = json!([{"role": "user", "content": "Hi"}]);
     let mut body = match path {
         COMPLETIONS | "/tokenize" => json!({"model": MODEL, "prompt": "Hi", "max_tokens": 200}),
+        RESPONSES | EMBEDDINGS => json!({"model": MODEL, "input": "Hi"}),
         "/detokenize" => json!({"model": MODEL}),
         _ => json!({"model": MODEL, "messages": hello, "max_tokens": 200}),
     };

@@ -30,7 +30,7 @@ async fn a_bad_request_is_a_400_that_names_its_field_streamed_or_not() {
         (MESSAGES, json!({"max_tokens": null}), "max_tokens"),
         (MESSAGES, json!({"messages": []}), "messages"),
         (MESSAGES, turn("tool", json!("x")), "messages[0].role"),
-        (MESSAGES, turn("user", json!([{"type": "image"}])), "messages[0].content[0]"),
+        (MESSAGES, turn("user", json!([{"type": "image"}])), "messages[0].content[0].source"),
         (
             MESSAGES,
             turn("user", json!([{"type": "tool_result"}])),
@@ -87,7 +87,7 @@ async fn an_unknown_model_or_route_is_a_404_and_no_name_harms_the_connection_to_
         assert_eq!((status, &body["error"]["type"]), (404, &json!("not_found_error")));
     }
     assert!(!fleet.gateway.process.stderr().contains("disconnected"));
-    assert_eq!(fleet.gateway.ask("/v1/embeddings", json!({})).await.0, 404);
+    assert_eq!(fleet.gateway.ask("/v1/moderations", json!({})).await.0, 404);
     let wrong_method = send(fleet.gateway.request("GET", CHAT)).await;
     assert_eq!(
         (wrong_method.status().as_u16(), wrong_method.headers()["allow"].as_bytes()),

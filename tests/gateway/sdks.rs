@@ -6,9 +6,10 @@ use crate::*;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-async fn run(tests: &str) {
+async fn run(tests: &str, context: usize) {
     let mut python = Command::new(inferry_testkit::dev_output("sdks"));
-    let mut fleet = Fleet::start(&["--api-key", "key"]).await;
+    let engine = engine(&story::tokenizer(), context);
+    let mut fleet = Fleet::with(engine, &[], &["--api-key", "key"]).await;
     python.arg(format!("{ROOT}/tests/gateway/sdk/{tests}")).env_clear();
     let mut python =
         Process::from_command(python.env("GATEWAY", format!("http://{}", fleet.gateway.address)));
@@ -41,6 +42,10 @@ async fn answer(call: Call, fleet: &mut Fleet, python: &mut Process) {
     } else if prompt.contains("<s>tool: 06:12") {
         assert!(prompt.contains("<think>Tables.</think>Let me see.") && prompt.contains("Brest"));
         say(call, "At 06:12.");
+    } else if prompt.contains("As JSON") {
+        say(call, r#"{"port": "Brest"}"#);
+    } else if prompt.contains("sea__tide") {
+        say(call, &FULL_TURN.replace("tide", "sea__tide"));
     } else if prompt.contains("<tools>") && prompt.contains(r#""input""#) {
         let custom =
             r#"<tool_call>{"name": "sql", "arguments": {"input": "SELECT \"é\""}}</tool_call>"#;
@@ -54,10 +59,15 @@ async fn answer(call: Call, fleet: &mut Fleet, python: &mut Process) {
 
 #[tokio::test]
 async fn openai() {
-    run("test_openai.py").await;
+    run("test_openai.py", CONTEXT).await;
 }
 
 #[tokio::test]
 async fn anthropic() {
-    run("test_anthropic.py").await;
+    run("test_anthropic.py", CONTEXT).await;
+}
+
+#[tokio::test]
+async fn openai_responses() {
+    run("test_responses.py", 2048).await;
 }

@@ -20,7 +20,7 @@ const MAX_OUTPUT_BYTES: usize = 64 << 20;
 #[derive(Default)]
 pub(super) struct Events {
     writer: Writer,
-    start: Option<Start>,
+    start: Start,
     /// Only the last may be open.
     output: Vec<Item>,
     output_bytes: usize,
@@ -32,7 +32,7 @@ impl Events {
     pub fn write(&mut self, form: &Form, event: &Event, out: &mut Vec<u8>) -> Result<(), JobError> {
         match event {
             Event::Start(start) => {
-                self.start = Some(start.clone());
+                self.start = start.clone();
                 self.write_response(".created", form, (Status::InProgress, None, None), out);
                 self.write_response(".in_progress", form, (Status::InProgress, None, None), out);
             }
@@ -113,8 +113,7 @@ impl Events {
 
     fn open(&mut self, kind: Kind, out: &mut Vec<u8>) {
         self.close(Status::Completed, out);
-        let job_id = self.start.as_ref().map_or("", |start| &start.id);
-        let item = Item::new(kind, job_id, self.output.len());
+        let item = Item::new(kind, &self.start.id, self.output.len());
         self.output_bytes += size_of::<Item>() + item.id.len();
         self.writer.added(self.output.len(), &item, out);
         self.output.push(item);
@@ -159,7 +158,7 @@ impl Events {
         (status, usage, error): (Status, Option<Usage>, Option<&JobError>),
         out: &mut Vec<u8>,
     ) {
-        let Some(Start { id: job_id, model, warnings, .. }) = &self.start else { return };
+        let Start { id: job_id, model, warnings, .. } = &self.start;
         let body = Body { job_id, model, warnings, status, output: &self.output, usage, error };
         self.writer.response(stage, body, form, out);
     }
