@@ -196,6 +196,7 @@ impl VllmEngine for Service {
             served_model_name: DEMO_MODEL.into(),
             tokenizer_path: self.0.tokenizer.clone(),
             max_context_length: self.0.behaviour.context_length,
+            is_generation: true,
             vocab_size: 49_152,
             eos_token_ids: vec![2],
         }))

@@ -8,7 +8,8 @@ use inferry_client::Client;
 use inferry_engine::Engine;
 use inferry_telemetry::Exporter;
 use inferry_tenants::CurrentPolicy;
-use inferry_worker::{Config, Worker};
+use inferry_text::Model;
+use inferry_worker::{Config, Namesakes, Worker};
 use tokio::sync::OnceCell;
 
 use crate::bus::Bus;
@@ -74,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut is_stopping = false;
     // New weights may come with a new tokenizer, and have a new fingerprint. So all starts anew.
     while !is_stopping {
-        let (worker, engine) = tokio::select! {
+        let (worker, engine, mut namesakes) = tokio::select! {
             started = start(&args, policy.clone(), &nats) => started?,
             () = signals.next() => break,
         };
@@ -84,6 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             tokio::select! {
                 () = signals.next() => is_stopping = true,
                 () = new_weights(&*engine), if !is_draining => {}
+                () = objection(&mut namesakes), if !is_draining => {}
             }
             is_draining = true;
         };
@@ -99,11 +101,19 @@ async fn new_weights(engine: &dyn Engine) {
     tracing::warn!("the engines have new weights, so the worker starts anew");
 }
 
+async fn objection(namesakes: &mut Option<Namesakes>) {
+    match namesakes {
+        Some(namesakes) => namesakes.objection().await,
+        None => std::future::pending().await,
+    }
+    tracing::warn!("an older worker gives other vectors under this name, so this one starts anew");
+}
+
 async fn start(
     args: &Args,
     policy: CurrentPolicy,
     nats: &OnceCell<Client>,
-) -> anyhow::Result<(Worker, Arc<dyn Engine>)> {
+) -> anyhow::Result<(Worker, Arc<dyn Engine>, Option<Namesakes>)> {
     // What the flags name is read first, so that a slip shows before any waiting.
     let engines = args.engines.engines(args.model.model.as_deref())?;
     let (template, named_files) = (args.model.template()?, args.model.named_files().await?);
@@ -131,14 +141,9 @@ async fn start(
     };
     let model = args.model.load(&files, template, engines.info.clone())?;
     let engine = engines.serve(args.model.expectation(&model))?;
-    parsers::log(&model);
     model.name_warning().into_iter().for_each(|warning| tracing::warn!("{warning}"));
-    if !model.has_fast_tokenizer() {
-        tracing::info!("the tokenizer is of a rare kind, so long prompts cost more CPU");
-    }
-    if !model.has_chat_template() {
-        tracing::warn!("the model has no chat template, so chat jobs need --chat-template");
-    }
+    log(&model);
+    let namesakes = Namesakes::join(client.nats(), &args.bus.subjects, &model).await?;
 
     let config = Config {
         subjects: args.bus.subjects.clone(),
@@ -156,5 +161,19 @@ async fn start(
     Ok((
         Worker::subscribe(client.nats().clone(), Arc::clone(&engine), model, config).await?,
         engine,
+        namesakes,
     ))
+}
+
+fn log(model: &Model) {
+    if let Some(pooling) = model.pooling() {
+        return tracing::info!(dimensions = pooling.dimensions, "the model embeds");
+    }
+    parsers::log(model);
+    if !model.has_fast_tokenizer() {
+        tracing::info!("the tokenizer is of a rare kind, so long prompts cost more CPU");
+    }
+    if !model.has_chat_template() {
+        tracing::warn!("the model has no chat template, so chat jobs need --chat-template");
+    }
 }

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod commands;
+mod embeddings;
 mod faults;
 mod files;
 mod format;

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod embeddings;
 mod faults;
 
 use std::os::unix::process::ExitStatusExt;

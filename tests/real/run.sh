@@ -18,6 +18,13 @@ suites=(--test real)
 # vLLM's Python has transformers and XGrammar, which the text core is compared with.
 [ "$REAL_ENGINE" != vllm-smg ] || suites+=(--test chat --test text)
 
+# fetch FOLDER MODEL FILE...: with the files that every model has.
+fetch() {
+  [ -e "$ENGINE_DIR/$1/model.safetensors" ] || "$ENGINE_DIR/env/bin/python" -c 'import sys, huggingface_hub as hub
+for name in sys.argv[3:]: hub.hf_hub_download(sys.argv[2], name, local_dir=sys.argv[1])' \
+    "$ENGINE_DIR/$1" "${@:2}" {config,special_tokens_map,tokenizer,tokenizer_config}.json model.safetensors
+}
+
 if [ -z "${IS_ISOLATED:-}" ]; then
   if [ ! -e "$ENGINE_DIR/installed" ]; then
     command -v micromamba >/dev/null || {
@@ -30,13 +37,12 @@ if [ -z "${IS_ISOLATED:-}" ]; then
       python3 -m venv tools
       tools/bin/pip install --quiet uv==0.13.15
       "$here/$family/install.sh"
-      env/bin/python -c 'import sys, huggingface_hub as hub
-for name in sys.argv[2:]: hub.hf_hub_download(sys.argv[1], name, local_dir="model")' \
-        HuggingFaceTB/SmolLM2-135M-Instruct model.safetensors \
-        {config,generation_config,special_tokens_map,tokenizer,tokenizer_config}.json
       touch installed
     )
   fi
+  fetch model HuggingFaceTB/SmolLM2-135M-Instruct generation_config.json
+  [[ $REAL_ENGINE != *-smg ]] || fetch embedder sentence-transformers/all-MiniLM-L6-v2 \
+    {modules,sentence_bert_config,1_Pooling/config}.json
   cargo test --locked --workspace "${suites[@]}" --no-run
   # Mooncake listens on every address, so the split runs where there is only loopback. Needs root.
   [ "$REAL_ENGINE" != sglang-split ] || IS_ISOLATED=1 exec unshare --net "$0" "$REAL_ENGINE" "$@"
@@ -48,7 +54,12 @@ TMPDIR=$(mktemp -d)
 export TMPDIR OMP_NUM_THREADS=1 TORCHDYNAMO_DISABLE=1 GLOO_SOCKET_IFNAME=lo
 export DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
 servers=()
-trap 'kill "${servers[@]}" 2>/dev/null || true; wait; rm -rf "$TMPDIR"' EXIT
+stop() {
+  kill "${servers[@]}" 2>/dev/null || true
+  wait
+  servers=()
+}
+trap 'stop; rm -rf "$TMPDIR"' EXIT
 
 # start MODE READY_TEXT
 start() {
@@ -67,17 +78,36 @@ start() {
   done
 }
 
-REAL_FLAGS="--engine http://127.0.0.1:51011"
-case $REAL_ENGINE in
-  vllm-smg) start smg 'Server is ready' ;;
-  vllm-native) start native 'gRPC server' ;;
-  sglang-smg) start smg 'fired up' ;;
-  sglang-native) start native 'fired up' ;;
-  sglang-split)
-    start prefill 'fired up'
-    start decode 'fired up'
-    REAL_FLAGS+=" --prefill http://127.0.0.1:51021"
-    ;;
-esac
-export REAL_FLAGS VLLM_URL=http://127.0.0.1:51011 ORACLE_PYTHON=$ENGINE_DIR/env/bin/python
-cargo test --locked --offline --workspace --no-fail-fast "${suites[@]}" -- --ignored --skip ::other_ --test-threads 1 "$@"
+export REAL_FLAGS="--engine http://127.0.0.1:51011" REAL_HTTP=http://127.0.0.1:51010
+export VLLM_URL=http://127.0.0.1:51011 ORACLE_PYTHON=$ENGINE_DIR/env/bin/python
+run_tests() { cargo test --locked --offline --workspace --no-fail-fast "${suites[@]}" -- --ignored --skip ::other_ "$@"; }
+
+# Each of these groups of tests has a model of its own.
+status=0
+for group in text embeddings; do
+  if [ $group = text ]; then pick=(-vE '^embeddings::'); else pick=("^$group::"); fi
+  mapfile -t names < <(run_tests --list "$@" 2>/dev/null | sed -n 's/: test$//p' | grep "${pick[@]}")
+  [ ${#names[@]} -gt 0 ] || continue
+  case $group/$REAL_ENGINE in
+    text/vllm-smg) start smg 'Server is ready' ;;
+    text/vllm-native) start native 'gRPC server' ;;
+    text/sglang-smg) start smg 'fired up' ;;
+    text/sglang-native) start native 'fired up' ;;
+    text/sglang-split)
+      start prefill 'fired up'
+      start decode 'fired up'
+      REAL_FLAGS+=" --prefill http://127.0.0.1:51021"
+      ;;
+    embeddings/vllm-smg)
+      start embed 'Server is ready'
+      start embed-http 'startup complete'
+      ;;
+    embeddings/sglang-smg) start embed 'fired up' ;;
+    *) continue ;;
+  esac
+  flags=()
+  for argument; do [[ $argument != --*capture ]] || flags+=("$argument"); done
+  run_tests --test-threads 1 --exact "${flags[@]}" "${names[@]}" || status=1
+  stop
+done
+exit $status

@@ -11,6 +11,7 @@ mod client;
 mod demo;
 mod discovery;
 mod drain;
+mod embeddings;
 mod faults;
 mod jobs;
 mod moving;

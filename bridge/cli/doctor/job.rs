@@ -39,11 +39,15 @@ async fn run(
     // A fleet of one, which no caller knows of. It lies where a worker's user may both publish and
     // subscribe.
     let subjects: Subjects = fleet.peer("doctor", &uuid::Uuid::new_v4().to_string()).parse()?;
+    let dimensions = model.pooling().map(|pooling| pooling.dimensions);
     let mut job = match model.has_chat_template() {
+        _ if dimensions.is_some() => Job::embedding(["Hello."]),
         true => Job::chat([Message::user("Say hello.")]),
         false => Job::completion("Hello, my name is"),
     };
-    (job.max_tokens, job.temperature) = (Some(8), Some(0.0));
+    if dimensions.is_none() {
+        (job.max_tokens, job.temperature) = (Some(8), Some(0.0));
+    }
     let (name, fingerprint) = (model.name().to_owned(), model.fingerprint().to_owned());
     let config = Config { subjects: subjects.clone(), batch_share: 0, ..Config::default() };
     let worker = Worker::subscribe(client.nats().clone(), engine, model, config).await?;
@@ -59,6 +63,11 @@ async fn run(
         ),
     })?;
     let (tokens, ms) = (answer.usage.completion_tokens, begun.elapsed().as_millis());
+    if let Some(dimensions) = dimensions {
+        return Ok(format!(
+            "{name} ({fingerprint}) gave a vector of {dimensions} numbers in {ms} ms"
+        ));
+    }
     let choice = answer.choices.first().context("the answer is empty")?;
     let text = [choice.reasoning.as_str(), &choice.text].concat();
     Ok(format!("{name} ({fingerprint}) said {text:?}: {tokens} tokens in {ms} ms"))

@@ -45,7 +45,10 @@ pub async fn check(
 }
 
 fn check_template(model: &Arc<Model>, report: &mut Report) -> bool {
-    if !model.has_chat_template() {
+    if model.pooling().is_some() {
+        report.skip("template", "the model embeds, and needs none");
+        return true;
+    } else if !model.has_chat_template() {
         report.warn("template", "the model has none, so chat jobs need --chat-template");
         return true;
     }

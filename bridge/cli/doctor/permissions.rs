@@ -71,7 +71,7 @@ pub async fn check(
     let is_refused = |text: &str| complaints.iter().any(|complaint| complaint.contains(text));
     let plain = format!("Subscription to \"{unserved}\"");
     if is_refused(&plain) && !is_refused(&format!("{plain} using queue")) {
-        let jobs = [JobKind::Chat, JobKind::Completion].map(|kind| subjects.job(kind, model));
+        let jobs = job_subjects(subjects, model);
         needs.retain(|Need(_, subject, _)| !jobs.contains(subject));
     }
 
@@ -105,18 +105,18 @@ pub async fn check(
     is_allowed
 }
 
+fn job_subjects(subjects: &Subjects, model: &str) -> Vec<String> {
+    JobKind::ALL.iter().map(|&kind| subjects.job(kind, model)).collect()
+}
+
 fn needs(subjects: &Subjects, model: &str, inbox: &str) -> Vec<Need> {
     let under = |rest| format!("{}.{rest}>", subjects.prefix());
     let inboxes = inbox.rsplit_once('.').map_or(inbox, |(prefix, _)| prefix);
     let own_inbox = format!("{inboxes}.> (or set --nats-inbox-prefix to one that it may)");
-    let public = [
-        subjects.job(JobKind::Chat, model),
-        subjects.job(JobKind::Completion, model),
-        subjects.control(NOBODY, "*"),
-        subjects.upload(NOBODY, "*"),
-        subjects.models(),
-    ];
-    let mut needs = Vec::from_iter(public.map(|it| Need(Act::Subscribe, it, under("v1."))));
+    let mut public = job_subjects(subjects, model);
+    public.extend([subjects.control(NOBODY, "*"), subjects.upload(NOBODY, "*"), subjects.models()]);
+    let mut needs =
+        Vec::from_iter(public.into_iter().map(|it| Need(Act::Subscribe, it, under("v1."))));
     needs.extend([
         Need(Act::Subscribe, subjects.peer("to", NOBODY) + ".*", under("peer.v1.")),
         Need(Act::Subscribe, "$SRV.STATS.inferry".into(), "$SRV.>".into()),

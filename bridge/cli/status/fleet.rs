@@ -123,8 +123,9 @@ impl Fleet {
 impl Stats {
     /// `$SRV` is shared by the fleets of all prefixes.
     fn is_of(&self, subjects: &Subjects) -> bool {
-        let chat = self.metadata.get("model").map(|model| subjects.job(JobKind::Chat, model));
-        self.endpoints.iter().any(|endpoint| Some(&endpoint.subject) == chat.as_ref())
+        let Some(model) = self.metadata.get("model") else { return false };
+        let mut jobs = JobKind::ALL.iter().map(|&kind| subjects.job(kind, model));
+        jobs.any(|subject| self.endpoints.iter().any(|endpoint| endpoint.subject == subject))
     }
 }
 

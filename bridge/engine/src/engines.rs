@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
 use crate::adapters::{Adapter, Profile, Role, Target};
-use crate::expectation::{Expectation, check_role};
+use crate::expectation::{Expectation, check_role, other_pooling};
 use crate::member::{Member, Misfit};
 use crate::router::Router;
 use crate::{Engine, EngineError, Protocol, Server, SetupError, channel};
@@ -196,8 +196,8 @@ impl Connected {
             }
             expected.check(server, &fleet).map_err(Misfit::Other)?;
             let weights = prefill_weights.as_ref().filter(|_| role == Role::Prefill);
-            expected
-                .other_weights(server, weights.unwrap_or(&fleet.weights))
+            other_pooling(&server.info, &fleet)
+                .or_else(|| expected.other_weights(server, weights.unwrap_or(&fleet.weights)))
                 .map(Misfit::Weights)
                 .map_or(Ok(()), Err)
         };

@@ -60,9 +60,23 @@ impl Expectation {
     }
 }
 
+/// How a server's answers differ in kind from the worker's, if they do. No flag overrides this.
+pub(crate) fn other_pooling(server: &EngineInfo, fleet: &EngineInfo) -> Option<String> {
+    let difference = match (&server.capabilities.pooling, &fleet.capabilities.pooling) {
+        (None, None) => return None,
+        (Some(own), Some(other)) if own.is_like(other.dimensions, &other.sample) => return None,
+        (Some(_), Some(_)) => "its vectors are not those of the worker's other engines",
+        _ => "only one of it and the worker embeds",
+    };
+    Some(format!("{difference}: give it a worker of its own, with another --model"))
+}
+
 /// SGLang dies of a call that does not suit its role.
 pub(crate) fn check_role(server: &Profile, role: Role) -> Result<(), String> {
     let problem = match (server.role, role) {
+        (_, Role::Prefill | Role::Decode) if server.embeds() => {
+            "it embeds, which has no decode to split off, so leave out --prefill"
+        }
         (_, Role::Prefill | Role::Decode) if server.protocol == Protocol::Trtllm => {
             "TensorRT-LLM's protocol can't split prefill from decode, so leave out --prefill"
         }
@@ -91,7 +105,8 @@ pub(crate) fn can_take(server: &EngineInfo, fleet: &EngineInfo, call: &Generatio
     let id_limit = server.vocab_size.unwrap_or(u32::MAX);
     let mut ids =
         call.prompt.iter().chain(&sampling.stop_token_ids).chain(&sampling.allowed_token_ids);
-    call.prompt.len() + call.min_tokens.max(1) as usize <= server.context_length as usize
+    let answer = if able.pooling.is_some() { 0 } else { call.min_tokens.max(1) };
+    call.prompt.len() + answer as usize <= server.context_length as usize
         && (able.constraints || sampling.constraint.is_none())
         && (able.structural_tags || !matches!(sampling.constraint, Some(Constraint::StructuralTag(_))))
         && (able.min_tokens || call.min_tokens == 0)

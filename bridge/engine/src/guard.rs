@@ -87,7 +87,8 @@ impl CallGuard {
     }
 
     fn span(&self, generation: &Generation) -> Span {
-        let mut span = Span::start(SpanKind::Client, generation.trace.as_ref(), || "generate");
+        let name = || if self.profile().embeds() { "embed" } else { "generate" };
+        let mut span = Span::start(SpanKind::Client, generation.trace.as_ref(), name);
         span.set_text("server.address", self.host());
         span.set_some("server.port", self.member.target.endpoint.uri().port_u16().map(i64::from));
         span.set("inferry.engine.protocol", self.profile().protocol.name());

@@ -1,7 +1,9 @@
 use std::ops::RangeInclusive;
 
+use crate::Pooling;
+
 /// What an engine says about the model that it serves.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct EngineInfo {
     pub model: Option<String>,
     /// A hub id, or a path on the engine's machine.
@@ -26,10 +28,12 @@ pub struct Weights {
 }
 
 /// What an engine can take. A job that asks for more is refused before the engine sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Capabilities {
     /// The engine's name in error messages.
     pub engine: String,
+    /// Set for an engine that embeds, and so samples nothing.
+    pub pooling: Option<Pooling>,
     pub constraints: bool,
     /// Whether its grammar engine reads XGrammar's structural tags.
     pub structural_tags: bool,
@@ -76,6 +80,7 @@ impl Capabilities {
     pub fn full(engine: &str) -> Self {
         Self {
             engine: engine.to_owned(),
+            pooling: None,
             constraints: true,
             structural_tags: true,
             min_tokens: true,
@@ -106,6 +111,8 @@ impl Capabilities {
         let is_named = self.engine.split(" or ").any(|name| name == other.engine);
         let (ours, theirs) = (&self.seeds, &other.seeds);
         Self {
+            // One that pools another way gets no calls.
+            pooling: self.pooling,
             constraints: self.constraints && other.constraints,
             structural_tags: self.structural_tags && other.structural_tags,
             min_tokens: self.min_tokens && other.min_tokens,

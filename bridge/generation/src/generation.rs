@@ -3,6 +3,7 @@ use std::sync::Arc;
 use inferry_schemas::TraceContext;
 
 /// One engine call: one sample of one prompt. Every value is valid and none is left to a default.
+/// An engine that embeds reads only the prompt.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Generation {
     pub prompt: Arc<[u32]>,

@@ -2,8 +2,10 @@
 
 mod capabilities;
 mod generation;
+mod pooling;
 mod step;
 
 pub use capabilities::{Capabilities, EngineInfo, Weights};
 pub use generation::{BadWord, Constraint, Generation, Sampling};
+pub use pooling::Pooling;
 pub use step::{Finish, Step, Token};

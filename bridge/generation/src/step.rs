@@ -7,6 +7,8 @@ pub struct Step {
     pub tokens: Vec<Token>,
     /// A vector for each position that the engine reports in this step.
     pub hidden_states: Vec<Vec<f32>>,
+    /// The whole prompt's vector, which is all that an engine that embeds sends.
+    pub embedding: Option<Box<[f32]>>,
     /// The engine sampled so many tokens, which a later step will bring.
     pub withheld_tokens: usize,
     /// Prompt tokens found in the engine's cache; 0 where the step doesn't say.
@@ -38,10 +40,19 @@ pub enum Finish {
 impl Step {
     /// Makes one step of this and the next.
     pub fn append(&mut self, next: Self) {
-        let Self { prompt, tokens, hidden_states, withheld_tokens, cached_tokens, finish } = next;
+        let Self {
+            prompt,
+            tokens,
+            hidden_states,
+            embedding,
+            withheld_tokens,
+            cached_tokens,
+            finish,
+        } = next;
         self.prompt = self.prompt.take().or(prompt);
         self.tokens.extend(tokens);
         self.hidden_states.extend(hidden_states);
+        self.embedding = self.embedding.take().or(embedding);
         self.withheld_tokens += withheld_tokens;
         self.cached_tokens = self.cached_tokens.max(cached_tokens);
         self.finish = self.finish.or(finish);

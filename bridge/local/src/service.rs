@@ -103,6 +103,7 @@ impl VllmEngine for LocalEngine {
             model_path: self.name.clone(),
             served_model_name: self.name.clone(),
             tokenizer_path: self.name.clone(),
+            is_generation: true,
             max_context_length: CONTEXT_LENGTH,
             vocab_size: self.model.config.vocab_size as u32,
             eos_token_ids: vec![self.model.config.eos_token_id.cast_signed()],

@@ -67,7 +67,11 @@ impl<'a> Request<'a> {
         let kind = match url.as_deref().map(|url| url.trim_matches('/').trim_start_matches("v1/")) {
             Some("chat/completions") => JobKind::Chat,
             Some("completions") => JobKind::Completion,
-            _ => return Err(invalid("url", "must be /v1/chat/completions or /v1/completions")),
+            Some("embeddings") => JobKind::Embedding,
+            _ => {
+                let problem = "must be /v1/chat/completions, /v1/completions or /v1/embeddings";
+                return Err(invalid("url", problem));
+            }
         };
         let body = body.ok_or_else(|| invalid("body", "must be a JSON object"))?;
         let model = (field(body, "model").and_then(text_of))

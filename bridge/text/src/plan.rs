@@ -8,7 +8,7 @@ use crate::Guide;
 use crate::model::Model;
 use crate::output::{CallIds, Choice, Rules, StrictTools};
 use crate::split::Syntax;
-use crate::validate::too_long;
+use crate::validate::{prompt_name, too_long};
 
 /// A job that is valid and tokenized: all that its engine calls and its choices need.
 pub struct Plan {
@@ -79,6 +79,11 @@ impl Plan {
         self.prompts.iter().map(|prompt| prompt.ids.len() as u64).sum()
     }
 
+    /// For an embedding job, whose inputs are paid for one by one.
+    pub fn input_tokens(&self, index: usize) -> Option<u64> {
+        self.rules.vectors.map(|_| self.prompt(index).ids.len() as u64)
+    }
+
     /// The tokens that earlier attempts have sampled.
     pub fn resumed_tokens(&self) -> u64 {
         self.earlier.values().map(|earlier| earlier.ids.len() as u64).sum()
@@ -121,7 +126,8 @@ impl Plan {
     /// For an engine that takes less than it has reported, and so refuses a choice's prompt.
     pub fn too_long(&self, index: usize, limit: u32, cause: &str) -> JobError {
         let prompt = self.prompt(index);
-        too_long(limit, prompt.field, "the prompt", prompt.ids.len(), cause)
+        let name = prompt_name(prompt.field, index / self.seeds.len(), self.prompts.len());
+        too_long(limit, prompt.field, &name, prompt.ids.len(), cause)
     }
 
     /// For a choice that goes on in the middle of its constraint.

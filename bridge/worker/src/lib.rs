@@ -9,6 +9,7 @@ mod config;
 mod intake;
 mod job;
 mod lanes;
+mod namesakes;
 mod observe;
 mod placement;
 mod reply;
@@ -17,6 +18,7 @@ mod serve;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::{Config, cache_salt_gap};
+pub use namesakes::Namesakes;
 pub use observe::{EngineLoad, Load, TenantLoad};
 pub use serve::Worker;
 

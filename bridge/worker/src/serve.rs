@@ -57,7 +57,7 @@ impl Worker {
             false => None,
         };
         let policy = config.policy.clone();
-        let counts = Counts::new(model.name(), &bus.worker, policy, placement.clone(), records);
+        let counts = Counts::new(&model, &bus.worker, policy, placement.clone(), records);
         let runner = Arc::new(Runner {
             model: Arc::clone(&model),
             engine: Arc::clone(&engine),

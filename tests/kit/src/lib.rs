@@ -4,6 +4,7 @@
 
 mod bus;
 pub mod dialect;
+mod embedder;
 mod engine;
 mod paced;
 mod ports;
@@ -18,6 +19,7 @@ pub mod vllm_http;
 use std::time::Duration;
 
 pub use bus::{Bus, Inbox};
+pub use embedder::Embedder;
 pub use engine::{Call, Script, ScriptedEngine, chunk, complete, scored_chunk};
 pub use paced::{Calls, PacedEngine, PacedProcess};
 pub use ports::{restart, spare_port};

@@ -51,6 +51,20 @@ impl Toy {
         toy
     }
 
+    /// WordPiece, with `<s>` and `</s>` where BERT has `[CLS]` and `[SEP]`. It knows only the words
+    /// of one character.
+    pub fn word_piece() -> Self {
+        let mut toy = Self::new(|byte| printable(byte).into(), ["[UNK]".to_owned()].into_iter());
+        let tokenizer = &mut toy.tokenizer;
+        tokenizer["model"] = json!({"type": "WordPiece", "vocab": tokenizer["model"]["vocab"],
+            "unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100});
+        tokenizer["pre_tokenizer"] = json!({"type": "BertPreTokenizer"});
+        tokenizer["post_processor"] = json!({"type": "BertProcessing", "cls": ["<s>", Self::BOS], "sep": ["</s>", Self::EOS]});
+        tokenizer["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
+        toy.config = json!({});
+        toy
+    }
+
     fn new(spell_byte: impl Fn(u8) -> String, tokens: impl Iterator<Item = String>) -> Self {
         let spellings =
             (0..=255).map(spell_byte).chain(["<s>".into(), "</s>".into()]).chain(tokens);

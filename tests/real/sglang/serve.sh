@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# serve.sh smg|native|prefill|decode: SGLang with gRPC on port 51011; for prefill, on 51021.
+# serve.sh smg|native|embed|prefill|decode: SGLang with gRPC on port 51011; for prefill, on 51021.
 set -euo pipefail
 export SGLANG_HOST_IP=127.0.0.1 SGLANG_USE_CPU_ENGINE=1
 export SMG_SGLANG_SERVICER_KV_EVENTS=0 SMG_SGLANG_SERVICER_WARMUP=off
@@ -7,6 +7,7 @@ export SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$TMPDIR/store-$1
 PYTHONPATH=$(dirname "$0")/shim
 export PYTHONPATH
 
+model=(--model-path "$ENGINE_DIR/model" --served-model-name HuggingFaceTB/SmolLM2-135M-Instruct)
 case $1 in
   smg)
     # Left to itself, the servicer would publish its cache events on a TCP port.
@@ -17,6 +18,10 @@ case $1 in
     export SGLANG_RUST_SERVER=1
     PYTHONPATH+=:$ENGINE_DIR/newer
     flags=(--port 51010 --grpc-port 51011 --return-hidden-states-mode full)
+    ;;
+  embed)
+    model=(--model-path "$ENGINE_DIR/embedder" --served-model-name sentence-transformers/all-MiniLM-L6-v2)
+    flags=(--smg-grpc-mode --port 51011 --is-embedding)
     ;;
   prefill | decode)
     libraries=$ENGINE_DIR/libraries
@@ -32,7 +37,7 @@ case $1 in
     fi
     ;;
 esac
-exec "$ENGINE_DIR/env/bin/python" -m sglang.launch_server --model-path "$ENGINE_DIR/model" \
-  --served-model-name HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 --device cpu --dtype float32 \
+exec "$ENGINE_DIR/env/bin/python" -m sglang.launch_server "${model[@]}" \
+  --host 127.0.0.1 --device cpu --dtype float32 \
   --attention-backend torch_native --sampling-backend pytorch --disable-overlap-schedule \
   --context-length 512 --max-total-tokens 8192 --max-running-requests 8 --random-seed 1 "${flags[@]}"

@@ -4,6 +4,7 @@
 
 mod abort;
 mod choice_regex;
+mod embedding;
 mod probe;
 mod scores;
 mod sglang;
@@ -161,6 +162,10 @@ impl Profile {
             capabilities: protocol.capabilities(),
         };
         Ok(Self { protocol, info, role: None, bootstrap_port: 0, ranks: vec![0], rank_count: 1 })
+    }
+
+    pub fn embeds(&self) -> bool {
+        self.info.capabilities.pooling.is_some()
     }
 
     /// A server that names no model or no tokenizer means its `path`.

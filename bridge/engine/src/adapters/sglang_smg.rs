@@ -5,7 +5,7 @@ use inferry_proto::sglang_smg::generate_response::Response;
 use inferry_proto::sglang_smg::sampling_params::Constraint as Wire;
 use inferry_proto::sglang_smg::sglang_scheduler_client::SglangSchedulerClient;
 use inferry_proto::sglang_smg::{
-    Bootstrap, Chunk, Complete, GenerateRequest, GenerateResponse, SamplingParams,
+    Bootstrap, Chunk, Complete, EmbedRequest, GenerateRequest, GenerateResponse, SamplingParams,
 };
 use inferry_proto::smg::{AbortRequest, Empty, KvEventBatch};
 use inferry_proto::value::Kind;
@@ -16,7 +16,8 @@ use super::choice_regex::choice_regex;
 use super::scores::check_first_choice;
 use super::sglang::{ANY_OBJECT, logprob_start};
 use super::{
-    Adapter, Part, Profile, abort, call_id, if_implemented, smg, standard_health, stream, weights,
+    Adapter, Part, Profile, Role, abort, call_id, embedding, if_implemented, smg, standard_health,
+    stream, weights,
 };
 use crate::channel::MAX_MESSAGE_BYTES;
 use crate::{EngineError, Protocol, Steps};
@@ -25,6 +26,7 @@ pub(crate) struct SglangSmg {
     channel: Channel,
     client: SglangSchedulerClient<Channel>,
     profile: Profile,
+    says_it_generates: bool,
 }
 
 pub(crate) async fn connect(channel: Channel) -> Result<SglangSmg, EngineError> {
@@ -51,7 +53,21 @@ pub(crate) async fn connect(channel: Channel) -> Result<SglangSmg, EngineError> 
     let has_states = matches!(argument("return_hidden_states_mode"), Some(Kind::StringValue(_)))
         || argument("enable_return_hidden_states") != Some(&Kind::BoolValue(false));
     profile.info.capabilities.hidden_states &= has_states;
-    Ok(SglangSmg { channel, client, profile })
+    Ok(SglangSmg { channel, client, profile, says_it_generates: model.is_generation })
+}
+
+impl SglangSmg {
+    fn embed(&self, generation: &Generation) -> Steps {
+        let request = EmbedRequest {
+            request_id: call_id(),
+            tokenized: smg::tokenized(generation),
+            // Its scheduler dies unless each token has one.
+            token_type_ids: vec![0; generation.prompt.len()],
+        };
+        let (mut client, request) = (self.client.clone(), stream::traced(request, generation));
+        let call = async move { Ok(client.embed(request).await?.into_inner().embedding) };
+        embedding::steps(&self.profile, call)
+    }
 }
 
 #[async_trait::async_trait]
@@ -61,6 +77,9 @@ impl Adapter for SglangSmg {
     }
 
     fn call(&self, generation: &Generation, part: Part, _: usize) -> Steps {
+        if self.profile.embeds() {
+            return self.embed(generation);
+        }
         let request = request(generation, part, &self.profile.info.eos_token_ids);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
         let (id, mut chunks_had_states) = (request.request_id.clone(), false);
@@ -79,6 +98,14 @@ impl Adapter for SglangSmg {
             async move { client.abort(request).await }
         });
         if generation.sampling.hidden_states { stream::all_in_last_step(steps) } else { steps }
+    }
+
+    async fn probe(&mut self) -> Result<(), EngineError> {
+        if !self.says_it_generates && self.profile.role == Some(Role::Whole) {
+            let pooling = embedding::pooling(&self.profile, |call| self.embed(call)).await?;
+            self.profile.info.capabilities.pooling = pooling;
+        }
+        Ok(())
     }
 
     async fn weights(&self) -> Result<Weights, EngineError> {

@@ -6,15 +6,16 @@ use inferry_proto::vllm_smg::generate_response::Response;
 use inferry_proto::vllm_smg::sampling_params::Constraint as Wire;
 use inferry_proto::vllm_smg::vllm_engine_client::VllmEngineClient;
 use inferry_proto::vllm_smg::{
-    ChoiceConstraint, Chunk, Complete, GenerateRequest, GenerateResponse, SamplingParams,
+    ChoiceConstraint, Chunk, Complete, EmbedRequest, GenerateRequest, GenerateResponse,
+    SamplingParams,
 };
 use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 
 use super::scores::check_first_choice;
 use super::{
-    Adapter, Handover, MAX_RANKS, Part, Profile, call_id, if_implemented, probe, smg, stream,
-    weights,
+    Adapter, Handover, MAX_RANKS, Part, Profile, call_id, embedding, if_implemented, probe, smg,
+    stream, weights,
 };
 use crate::channel::MAX_MESSAGE_BYTES;
 use crate::{EngineError, Protocol, Steps};
@@ -25,6 +26,7 @@ const MAX_LIST_LENGTH: u32 = 20;
 pub(crate) struct VllmSmg {
     client: VllmEngineClient<Channel>,
     profile: Profile,
+    says_it_generates: bool,
 }
 
 pub(crate) async fn connect(channel: Channel) -> Result<VllmSmg, EngineError> {
@@ -37,7 +39,16 @@ pub(crate) async fn connect(channel: Channel) -> Result<VllmSmg, EngineError> {
     profile.info.vocab_size = Some(model.vocab_size).filter(|&size| size > 0);
     let server = if_implemented(client.get_server_info(Empty {}).await)?.unwrap_or_default();
     profile.ranks = (0..server.data_parallel_size.max(1).cast_unsigned().min(MAX_RANKS)).collect();
-    Ok(VllmSmg { client, profile })
+    Ok(VllmSmg { client, profile, says_it_generates: model.is_generation })
+}
+
+impl VllmSmg {
+    fn embed(&self, generation: &Generation) -> Steps {
+        let request = EmbedRequest { request_id: call_id(), tokenized: smg::tokenized(generation) };
+        let (mut client, request) = (self.client.clone(), stream::traced(request, generation));
+        let call = async move { Ok(client.embed(request).await?.into_inner().embedding) };
+        embedding::steps(&self.profile, call)
+    }
 }
 
 #[async_trait::async_trait]
@@ -47,6 +58,9 @@ impl Adapter for VllmSmg {
     }
 
     fn call(&self, generation: &Generation, part: Part, rank: usize) -> Steps {
+        if self.profile.embeds() {
+            return self.embed(generation);
+        }
         let mut request = request(generation, &part, &self.profile.info.eos_token_ids);
         request.data_parallel_rank = (self.profile.ranks.len() > 1).then_some(rank as i32);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
@@ -57,8 +71,13 @@ impl Adapter for VllmSmg {
     }
 
     async fn probe(&mut self) -> Result<(), EngineError> {
+        if !self.says_it_generates {
+            let pooling = embedding::pooling(&self.profile, |call| self.embed(call)).await?;
+            self.profile.info.capabilities.pooling = pooling;
+        }
+        // `Embed` has no field for a rank.
         let last = self.profile.ranks.len() - 1;
-        if last > 0 && !probe::reaches_rank(self, last).await? {
+        if last > 0 && (self.profile.embeds() || !probe::reaches_rank(self, last).await?) {
             self.profile.ranks.truncate(1);
         }
         Ok(())

@@ -10,7 +10,7 @@ mod vocabulary;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use inferry_generation::{EngineInfo, Weights};
+use inferry_generation::{EngineInfo, Pooling, Weights};
 use inferry_schemas::TokenizerInfo;
 use sha2::{Digest, Sha256};
 
@@ -149,7 +149,9 @@ impl Model {
         // Other parsers would read the same ids as another answer.
         let overrides = chat.overrides.into_iter().flatten();
         let texts = (settings.into_iter().chain(tool_source.as_deref()).chain(overrides))
-            .chain(config.special_tokens.values().map(String::as_str));
+            .chain(config.special_tokens.values().map(String::as_str))
+            // Engines pool the same weights in their own ways.
+            .chain(engine.capabilities.pooling.as_ref().map(|pooling| pooling.protocol));
         let older = fingerprint(std::iter::once(&*tokenizer_json).chain(texts.map(str::as_bytes)));
         let fingerprint = match loaded.is_empty() {
             true => older.clone(),
@@ -199,6 +201,30 @@ impl Model {
 
     pub fn context_length(&self) -> u32 {
         self.engine.context_length
+    }
+
+    /// Set if its engine embeds.
+    pub fn pooling(&self) -> Option<&Pooling> {
+        self.engine.capabilities.pooling.as_ref()
+    }
+
+    /// An answer needs room for one token, and a vector for none.
+    pub(crate) fn longest_prompt(&self) -> u32 {
+        self.context_length().saturating_sub(self.pooling().is_none().into())
+    }
+
+    /// A text that is to be continued gets only a BOS. One to embed is whole, and gets its end too.
+    pub(crate) fn add_special_tokens(&self, ids: &mut Vec<u32>) {
+        match self.pooling() {
+            Some(_) => self.tokenizer.enclose(ids),
+            None => self.tokenizer.ensure_bos(ids),
+        }
+    }
+
+    /// How many of those come before the text, and how many after.
+    pub(crate) fn special_token_counts(&self) -> (usize, usize) {
+        let [before, after] = self.tokenizer.enclosure.each_ref().map(Vec::len);
+        (before, self.pooling().map_or(0, |_| after))
     }
 
     pub fn takes_constraints(&self) -> bool {

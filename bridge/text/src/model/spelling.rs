@@ -12,6 +12,8 @@ pub(super) struct Spelling {
     pub byte_level: bool,
     /// `<0x0A>` stands for one byte, as in SentencePiece.
     byte_fallback: bool,
+    /// Each token starts a word, unless it has this before it, as WordPiece's `##`.
+    continuation: Option<String>,
     replacements: Vec<(String, String)>,
     /// The tokenizer puts a space before a text's first word, and its decoder takes it off.
     pub pads_first_word: bool,
@@ -22,8 +24,8 @@ impl Spelling {
         let mut spelling = Self::default();
         spelling.add(decoder).ok_or_else(|| {
             let problem = format!(
-                "the decoder {decoder} is not supported: use a byte-level BPE or a SentencePiece \
-                 tokenizer"
+                "the decoder {decoder} is not supported: use a byte-level BPE, SentencePiece or \
+                 WordPiece tokenizer"
             );
             LoadError::new("tokenizer.json", problem)
         })?;
@@ -47,6 +49,11 @@ impl Spelling {
                 self.replacements.push((text(&step["replacement"])?, " ".to_owned()));
                 self.pads_first_word = step["prepend_scheme"] != "never";
             }
+            "WordPiece" => {
+                (self.continuation, self.pads_first_word) = (Some(text(&step["prefix"])?), true);
+                let marks = [".", "?", "!", ","].into_iter().filter(|_| step["cleanup"] == true);
+                self.replacements.extend(marks.map(|mark| (format!(" {mark}"), mark.to_owned())));
+            }
             "Strip" if step["content"] == " " && step["start"] == 1 && step["stop"] == 0 => {
                 self.pads_first_word = true;
             }
@@ -56,10 +63,12 @@ impl Spelling {
     }
 
     pub fn bytes(&self, entry: Entry) -> Vec<u8> {
-        let text = self
-            .replacements
-            .iter()
-            .fold(entry.spelling, |text, (from, to)| text.replace(from, to));
+        let text = match self.continuation.as_ref().map(|mark| entry.spelling.strip_prefix(mark)) {
+            Some(Some(rest)) => rest.to_owned(),
+            Some(None) => format!(" {}", entry.spelling),
+            None => entry.spelling,
+        };
+        let text = self.replacements.iter().fold(text, |text, (from, to)| text.replace(from, to));
         if self.byte_fallback
             && let Some(byte) = fallback_byte(&text)
         {

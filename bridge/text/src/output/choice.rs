@@ -33,6 +33,7 @@ pub struct Choice<'a> {
 
     unread: VecDeque<Token>,
     hidden_states: HiddenStates,
+    embedding: Option<Box<[f32]>>,
     /// How the choice ends if none of the unread tokens ends it.
     end_after_unread: Option<FinishReason>,
     token_count: u32,
@@ -64,6 +65,7 @@ impl<'a> Choice<'a> {
             lost_scores: false,
             unread: VecDeque::new(),
             hidden_states: HiddenStates::default(),
+            embedding: None,
             end_after_unread: None,
             token_count: 0,
             cached_tokens: 0,
@@ -99,7 +101,7 @@ impl<'a> Choice<'a> {
 
     /// Takes the engine's next step. A finished choice reads only its cached count.
     pub fn accept(&mut self, step: Step) -> Result<(), JobError> {
-        let Step { prompt, tokens, hidden_states, cached_tokens, finish, .. } = step;
+        let Step { prompt, tokens, hidden_states, embedding, cached_tokens, finish, .. } = step;
         self.cached_tokens = self.cached_tokens.max(cached_tokens);
         if let Some(echo) = self.echo.as_mut().filter(|echo| echo.awaits_scores())
             && (prompt.is_some() || !tokens.is_empty() || finish.is_some())
@@ -110,6 +112,7 @@ impl<'a> Choice<'a> {
             if self.rules.hidden_states {
                 self.hidden_states.accept(hidden_states, !tokens.is_empty())?;
             }
+            self.embedding = embedding;
             self.unread.extend(tokens);
             self.end_after_unread = self.end_after_unread.or(finish.map(|finish| match finish {
                 Finish::Stop => FinishReason::Stop,
@@ -125,7 +128,7 @@ impl<'a> Choice<'a> {
         self.end_after_unread.get_or_insert(FinishReason::Cancelled);
     }
 
-    /// The next `prompt` or `delta`, if the steps so far give one.
+    /// The next `prompt`, `delta` or `embedding`, if the steps so far give one.
     pub fn next_event(&mut self) -> Result<Option<Event>, JobError> {
         match &mut self.echo {
             Some(echo) if echo.awaits_scores() => Ok(None),
@@ -135,11 +138,17 @@ impl<'a> Choice<'a> {
                 Ok(Some(Event::Prompt(piece)))
             }
             None if self.end.is_some() => Ok(None),
-            None => Ok(self.next_delta()?.map(Event::Delta)),
+            None => match self.rules.vectors.zip(self.embedding.take()) {
+                Some((form, values)) => {
+                    self.end = Some(End::Other(FinishReason::Stop));
+                    Ok(Some(form.event(self.index, values.into())))
+                }
+                None => Ok(self.next_delta()?.map(Event::Delta)),
+            },
         }
     }
 
-    /// Whether the delta with the finish reason has been given out.
+    /// Whether its vector, or the delta with the finish reason, has been given out.
     pub fn is_finished(&self) -> bool {
         self.end.is_some()
     }

@@ -9,6 +9,7 @@ mod hidden;
 mod logprobs;
 mod stops;
 mod strict;
+mod vectors;
 
 use std::collections::BTreeSet;
 
@@ -18,6 +19,7 @@ pub(crate) use echo::decode;
 pub(crate) use stops::StopString;
 pub use strict::StrictCalls;
 pub(crate) use strict::StrictTools;
+pub(crate) use vectors::VectorForm;
 
 /// The longest that one byte of text gets in JSON: `\u0000`.
 const JSON_BYTES_PER_BYTE: usize = 6;
@@ -49,4 +51,6 @@ pub(crate) struct Rules {
     pub hidden_states: bool,
     pub include_reasoning: bool,
     pub parallel_calls: bool,
+    /// Set for an embedding job, each of whose inputs is a choice with a vector and no tokens.
+    pub vectors: Option<VectorForm>,
 }

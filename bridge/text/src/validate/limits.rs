@@ -3,6 +3,10 @@
 /// `n`.
 pub const MAX_SAMPLES: u32 = 128;
 pub const MAX_PROMPTS: usize = 4096;
+/// Of an embedding job.
+pub const MAX_INPUTS: usize = 2048;
+/// Of one text, where only the `tokenizers` crate can read it. That takes over a hundred times its size.
+pub const MAX_LIBRARY_BYTES: usize = 4 << 20;
 /// Prompts times `n`.
 pub const MAX_CHOICES: usize = 16_384;
 pub const MAX_STOPS: usize = 256;

@@ -3,6 +3,8 @@
 mod chat;
 mod check;
 mod constraint;
+mod embedding;
+mod kinds;
 mod knobs;
 pub mod limits;
 mod masks;
@@ -27,7 +29,7 @@ pub(crate) use check::Warnings;
 pub use check::{invalid, whole_in};
 pub(crate) use knobs::{Knobs, KnobsAsked};
 use limits::{MAX_SAMPLES, MAX_STOP_BYTES, MAX_STOP_TOKEN_IDS, MAX_STOPS};
-pub(crate) use prompts::too_long;
+pub(crate) use prompts::{prompt_name, too_long};
 pub(crate) use schema::depth;
 pub(crate) use tools::Tool;
 
@@ -48,6 +50,7 @@ impl Model {
     pub fn check(&self, kind: JobKind, job: &Job) -> Result<Checked, JobError> {
         let mut warnings = Warnings::default();
         check_identity(self, job)?;
+        kinds::check_served(self, kind)?;
         unused::check(job, kind, &mut warnings)?;
         let rules = rules(self, job, kind)?;
         let constraint = constraint::find(job)?;
@@ -72,8 +75,7 @@ impl Checked {
             self;
         let capabilities = &model.engine.capabilities;
         let (rendered, syntax, strict) = match kind {
-            JobKind::Completion => Default::default(),
-            JobKind::Embedding => return Err(check::unsupported("input", "no engine embeds")),
+            JobKind::Completion | JobKind::Embedding => Default::default(),
             JobKind::Chat => {
                 let chat = chat::chat(model, job, &mut constraint, &mut warnings)?;
                 (Some(chat.prompt), chat.syntax, chat.strict)
@@ -163,6 +165,7 @@ fn rules(model: &Model, job: &Job, kind: JobKind) -> Result<Rules, JobError> {
         include_reasoning: job.include_reasoning != Some(false),
         parallel_calls: job.parallel_tool_calls != Some(false),
         return_prompt_ids: job.return_token_ids == Some(true),
+        vectors: embedding::form(model, job)?,
     })
 }
 

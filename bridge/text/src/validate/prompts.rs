@@ -13,7 +13,6 @@ use crate::output::Rules;
 use crate::plan::Prompt;
 
 const DEFAULT_COMPLETION_TOKENS: u32 = 16;
-const NO_ROOM: &str = "it must leave room for at least one more";
 
 pub(super) enum Source<'a> {
     Rendered(String),
@@ -52,13 +51,14 @@ pub(super) fn prompts(
 ) -> Result<Vec<Prompt>, JobError> {
     let (field, sources) = match rendered {
         Some(chat) => ("messages", vec![Source::Rendered(chat)]),
+        None if rules.vectors.is_some() => ("input", sources(job.input.as_ref())),
         None => ("prompt", completion_sources(job, samples)?),
     };
     let truncation = Truncation::of(model, job)?;
     let count = sources.len();
     let mut prompts = Vec::with_capacity(count);
     for (at, source) in sources.into_iter().enumerate() {
-        let name = if count == 1 { "the prompt".to_owned() } else { format!("prompt {at}") };
+        let name = prompt_name(field, at, count);
         let (ids, is_cut) = match truncation {
             Some(truncation) => truncation.ids(model, &source),
             None => {
@@ -77,6 +77,15 @@ pub(super) fn prompts(
     Ok(prompts)
 }
 
+/// How an error speaks of one of a field's prompts.
+pub(crate) fn prompt_name(field: &str, at: usize, count: usize) -> String {
+    match (field, count) {
+        ("input", _) => format!("input {at}"),
+        (_, 1) => "the prompt".to_owned(),
+        _ => format!("prompt {at}"),
+    }
+}
+
 pub(super) fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32, JobError> {
     let (field, asked) = either(
         ("max_tokens", job.max_tokens),
@@ -86,7 +95,12 @@ pub(super) fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32,
     if asked == Some(0) && !may_score {
         return Err(invalid(field, "must be 1 or more; 0 goes with `echo` or `prompt_logprobs`"));
     }
-    let default = if kind == JobKind::Completion { DEFAULT_COMPLETION_TOKENS } else { u32::MAX };
+    let default = match kind {
+        JobKind::Chat => u32::MAX,
+        JobKind::Completion => DEFAULT_COMPLETION_TOKENS,
+        // A vector is one step's work.
+        JobKind::Embedding => 1,
+    };
     let max_tokens = whole_in(field, asked, u32::from(!may_score)..=u32::MAX)?.unwrap_or(default);
     if rules.min_tokens > max_tokens {
         let problem = format!("must be at most {field}, {max_tokens}, not {}", rules.min_tokens);
@@ -95,15 +109,19 @@ pub(super) fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32,
     Ok(max_tokens)
 }
 
-fn completion_sources(job: &Job, samples: u32) -> Result<Vec<Source<'_>>, JobError> {
-    let items = job.prompt.iter().flat_map(|prompt| prompt.as_slice());
-    let sources: Vec<Source> = items
+fn sources(given: Option<&inferry_schemas::Prompt>) -> Vec<Source<'_>> {
+    let items = given.into_iter().flat_map(|prompt| prompt.as_slice());
+    items
         .map(|item| match item {
             PromptItem::Text(text) => Source::Text(text),
             PromptItem::TokenIds(ids) => Source::Ids(ids),
             _ => Source::Ids(&[]),
         })
-        .collect();
+        .collect()
+}
+
+fn completion_sources(job: &Job, samples: u32) -> Result<Vec<Source<'_>>, JobError> {
+    let sources = sources(job.prompt.as_ref());
     match sources.len() {
         0 => Err(invalid("prompt", "a completion needs a string, token ids, or a list of either")),
         count if count > MAX_PROMPTS => Err(invalid(
@@ -133,7 +151,7 @@ fn check_length(model: &Model, source: &Source, field: &str, name: &str) -> Resu
             field,
             name,
             format_args!("over {context}"),
-            NO_ROOM,
+            no_room(model),
         ));
     }
     Ok(())
@@ -146,11 +164,13 @@ pub(super) fn ids(model: &Model, source: &Source) -> Result<Vec<u32>, String> {
         Source::Text(text) => encode(model, text)?,
         Source::Ids(ids) => ids.to_vec(),
     };
+    // WordPiece makes no token of white space, and a document's chunk may be just that.
+    let is_blank_input = model.pooling().is_some() && source.len() > 0;
+    if (!ids.is_empty() || is_blank_input) && matches!(source, Source::Text(_)) {
+        model.add_special_tokens(&mut ids);
+    }
     if ids.is_empty() {
         return Err("is empty, and needs at least one token".to_owned());
-    }
-    if matches!(source, Source::Text(_)) {
-        model.tokenizer.ensure_bos(&mut ids);
     }
     model.vocabulary.check_given(&ids).map_err(|problem| format!("can't be used: {problem}"))?;
     Ok(ids)
@@ -166,7 +186,14 @@ pub(super) fn encode(model: &Model, text: &str) -> Result<Vec<u32>, String> {
     .map_err(|cause| format!("can't be tokenized: {cause}"))
 }
 
-/// How many tokens the context has left after the prompt.
+fn no_room(model: &Model) -> &'static str {
+    match model.pooling() {
+        Some(_) => "split it, or set truncate_prompt_tokens to -1",
+        None => "it must leave room for at least one more",
+    }
+}
+
+/// How many steps the context has room for after the prompt.
 fn room(
     model: &Model,
     length: usize,
@@ -174,9 +201,10 @@ fn room(
     field: &str,
     name: &str,
 ) -> Result<u32, JobError> {
-    let room = model.context_length().saturating_sub(u32::try_from(length).unwrap_or(u32::MAX));
+    let length = u32::try_from(length).unwrap_or(u32::MAX);
+    let room = model.longest_prompt().saturating_add(1).saturating_sub(length);
     let (field, problem) = match room {
-        0 => (field, NO_ROOM.to_owned()),
+        0 => (field, no_room(model).to_owned()),
         _ if room < min_tokens => ("min_tokens", format!("at most {room} fit, not {min_tokens}")),
         _ => return Ok(room),
     };

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use inferry_generation::Sampling;
-use inferry_schemas::{JobError, Resumed};
+use inferry_schemas::{FinishReason, JobError, Resumed};
 
 use super::check::{invalid, unsupported};
 use crate::Guide;
@@ -76,7 +76,13 @@ fn guide(start: &Result<Guide, String>, ids: &[u32]) -> Result<Guide, String> {
 /// Also returns whether the choice is finished.
 fn check_ids(plan: &Plan, index: usize, entry: &Resumed) -> Result<(Earlier, bool), String> {
     let (ids, most) = (&entry.token_ids, plan.prompt(index).max_tokens as usize);
-    if ids.len() > most {
+    if plan.rules.vectors.is_some() {
+        let has_come = Earlier { ids: Vec::new(), finish: Some(FinishReason::Stop), guide: None };
+        return ids
+            .is_empty()
+            .then_some((has_come, true))
+            .ok_or("an input has no token_ids".into());
+    } else if ids.len() > most {
         return Err(format!("the job allows {most} tokens, not {}", ids.len()));
     }
     plan.model.vocabulary.check_resumed(ids)?;

@@ -54,7 +54,11 @@ pub(super) fn sampling(model: &Model, job: &Job, rules: &Rules) -> Result<Sampli
         frequency_penalty,
         presence_penalty,
         repetition_penalty,
-    } = KnobsAsked::from(job).over(model.defaults)?;
+    } = match rules.vectors {
+        // No default of the model's may keep such a job from giving way.
+        Some(_) => Knobs::OPENAI,
+        None => KnobsAsked::from(job).over(model.defaults)?,
+    };
     check_engine_limits(model, rules, repetition_penalty)?;
     check_cache_salt(model, job)?;
     // Engines refuse 0 or read it as unset. It leaves only the likeliest token.

@@ -6,12 +6,11 @@ use inferry_schemas::{
 };
 
 use super::check::{Warnings, invalid};
+use super::limits::MAX_LIBRARY_BYTES;
 use super::{chat, check_identity, check_name, prompts, tools, unused};
 use crate::model::Model;
 use crate::output::decode;
 
-/// The `tokenizers` crate takes over a hundred times a text's size.
-const MAX_LIBRARY_BYTES: usize = 4 << 20;
 /// The spellings of more tokens can't fit a reply, at `0,` and `"a",` for each.
 const MAX_SPELLINGS: usize = Job::MAX_BYTES / 6;
 
@@ -33,7 +32,8 @@ impl Model {
         };
         if !self.tokenizer.is_fast()
             && text.len() > MAX_LIBRARY_BYTES
-            && self.tokenizer.is_far_over(&text, self.context_length() as usize)
+            && (self.pooling().is_some()
+                || self.tokenizer.is_far_over(&text, self.context_length() as usize))
         {
             let problem = format!(
                 "beyond its context, this model's tokenizer takes {MAX_LIBRARY_BYTES} bytes at most"
@@ -42,7 +42,7 @@ impl Model {
         }
         let mut ids = prompts::encode(self, &text).map_err(|problem| invalid(field, problem))?;
         if add_special_tokens.unwrap_or(kind == JobKind::Completion) {
-            self.tokenizer.ensure_bos(&mut ids);
+            self.add_special_tokens(&mut ids);
         }
 
         let mut tokens = Tokens::default();

@@ -23,7 +23,9 @@ pub(super) struct Truncation {
 impl Truncation {
     pub fn of(model: &Model, job: &Job) -> Result<Option<Self>, JobError> {
         let keeps_start = match job.truncation_side.as_deref() {
-            None | Some("left") => false,
+            // As in vLLM: a document's start says most about it, and a prompt's end.
+            None => model.pooling().is_some(),
+            Some("left") => false,
             Some("right") => true,
             Some(_) => return Err(invalid("truncation_side", "must be left or right")),
         };
@@ -37,8 +39,7 @@ impl Truncation {
                 return Err(invalid("truncate_prompt_tokens", problem));
             }
         };
-        // An answer needs room for one token.
-        Ok(Some(Self { keep: keep.min(context - 1) as usize, keeps_start }))
+        Ok(Some(Self { keep: keep.min(model.longest_prompt().into()) as usize, keeps_start }))
     }
 
     /// The ids that are kept, and whether there were more.
@@ -51,17 +52,15 @@ impl Truncation {
             }
             size *= 2;
         };
-        // A BOS that the tokenizer adds stays, and counts.
-        let mut bos = Vec::new();
-        if matches!(source, Source::Text(_)) {
-            model.tokenizer.ensure_bos(&mut bos);
-        }
+        // The tokens that the tokenizer adds stay, and count.
+        let (before, after) = Some(model.special_token_counts())
+            .filter(|(before, after)| {
+                matches!(source, Source::Text(_)) && before + after < self.keep
+            })
+            .unwrap_or_default();
         let excess = ids.len().saturating_sub(self.keep);
-        let start = match self.keeps_start {
-            true => ids.len() - excess,
-            false if bos.len() < self.keep => bos.len(),
-            false => 0,
-        };
+        let start =
+            if self.keeps_start { ids.len().saturating_sub(after + excess) } else { before };
         ids.drain(start..start + excess);
         Ok((ids, excess > 0))
     }

@@ -4,6 +4,7 @@ use inferry_schemas::{Job, JobError, JobKind};
 use serde_json::{Value, json};
 
 use super::check::{Warnings, invalid, unsupported};
+use super::kinds;
 
 /// They have no effect on the answer.
 const ACCEPTED: [&str; 12] = [
@@ -71,7 +72,10 @@ const REFUSED: [&str; 43] = [
 /// For other fields of that sort, the one value that says what the worker does anyway.
 fn only_value(name: &str, job: &Job, kind: JobKind) -> Option<Value> {
     Some(match name {
-        "add_special_tokens" => json!(kind == JobKind::Completion),
+        "add_special_tokens" => json!(kind != JobKind::Chat),
+        "embed_dtype" if kind == JobKind::Embedding => json!("float32"),
+        "endianness" if kind == JobKind::Embedding => json!("little"),
+        "normalize" | "use_activation" if kind == JobKind::Embedding => json!(true),
         "best_of" => json!(job.n.unwrap_or(1)),
         "function_call" => json!("none"),
         "separate_reasoning" | "stream_reasoning" => json!(true),
@@ -82,7 +86,7 @@ fn only_value(name: &str, job: &Job, kind: JobKind) -> Option<Value> {
 }
 
 pub(super) fn check(job: &Job, kind: JobKind, warnings: &mut Warnings) -> Result<(), JobError> {
-    check_kind(job, kind)?;
+    kinds::check_fields(job, kind, warnings)?;
     for (name, value) in job.other.iter().filter(|(_, value)| !value.is_null()) {
         if let Some(only) = only_value(name, job, kind) {
             if *value != only && (only.as_f64().is_none() || only.as_f64() != value.as_f64()) {
@@ -120,30 +124,4 @@ fn is_off(name: &str, value: &Value) -> bool {
     // For these two, an empty object asks for any JSON, and for a search.
     let needs_keys = !matches!(name, "guided_json" | "web_search_options");
     *value == false || *value == "" || *value == json!([]) || (needs_keys && *value == json!({}))
-}
-
-fn check_kind(job: &Job, kind: JobKind) -> Result<(), JobError> {
-    let foreign: &[(&str, bool)] = match kind {
-        JobKind::Completion => &[
-            ("messages", job.messages.is_some()),
-            ("tools", job.tools.as_ref().is_some_and(|tools| !tools.is_empty())),
-            (
-                "tool_choice",
-                job.tool_choice.as_ref().is_some_and(|it| it != "none" && it != "auto"),
-            ),
-            ("top_logprobs", job.top_logprobs.is_some_and(|count| count != 0)),
-            ("reasoning_effort", job.reasoning_effort.is_some()),
-            ("chat_template_kwargs", job.chat_template_kwargs.iter().flatten().next().is_some()),
-            ("add_generation_prompt", job.add_generation_prompt == Some(true)),
-            ("continue_final_message", job.continue_final_message == Some(true)),
-        ],
-        _ => &[("prompt", job.prompt.is_some()), ("echo", job.echo == Some(true))],
-    };
-    match foreign.iter().find(|(_, is_set)| *is_set) {
-        Some((field, _)) => {
-            let kind = kind.as_str();
-            Err(invalid(field, format!("a {kind} job can't have it: check the job's subject")))
-        }
-        None => Ok(()),
-    }
 }

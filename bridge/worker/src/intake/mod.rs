@@ -69,9 +69,11 @@ impl Intake {
         for subject in [subjects.upload(worker, "*"), handover::own_subject(&bus)] {
             direct.push(nats.subscribe(subject).await?);
         }
-        let kinds = [JobKind::Chat, JobKind::Completion];
+        // Every kind, so that one which the engine lacks is told so.
+        let kinds = JobKind::ALL.iter();
         let queries = [TokenizerQuery::Tokenize, TokenizerQuery::Detokenize, TokenizerQuery::Info];
-        let mut services = Vec::from(kinds.map(|it| (subjects.job(it, model), Service::Job(it))));
+        let mut services =
+            Vec::from_iter(kinds.map(|&it| (subjects.job(it, model), Service::Job(it))));
         services.extend(queries.map(|it| (subjects.tokenizer(it, model), Service::Tokenizer(it))));
         let mut work = SelectAll::new();
         for (subject, _) in &services {

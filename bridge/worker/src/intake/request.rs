@@ -137,7 +137,7 @@ impl Request {
 }
 
 fn is_dense(body: &[u8], job: &Job) -> bool {
-    let prompts = job.prompt.iter().flat_map(|prompt| prompt.as_slice());
+    let prompts = job.prompt.iter().chain(&job.input).flat_map(|prompt| prompt.as_slice());
     let given = prompts.map(|it| if let PromptItem::TokenIds(ids) = it { ids.len() } else { 0 });
     let resumed = job.resume.iter().flatten().map(|choice| choice.token_ids.len());
     // Token ids are held as they are.
@@ -159,8 +159,14 @@ fn id(job: &Job, kind: JobKind) -> Result<String, JobError> {
             "job_id",
             format!("must have 1 to {MAX_JOB_ID_BYTES} bytes, not {}", id.len()),
         )),
-        None if kind == JobKind::Chat => Ok(format!("chatcmpl-{}", uuid::Uuid::now_v7())),
-        None => Ok(format!("cmpl-{}", uuid::Uuid::now_v7())),
+        None => {
+            let start = match kind {
+                JobKind::Chat => "chatcmpl",
+                JobKind::Completion => "cmpl",
+                JobKind::Embedding => "embd",
+            };
+            Ok(format!("{start}-{}", uuid::Uuid::now_v7()))
+        }
     }
 }
 

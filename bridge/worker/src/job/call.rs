@@ -61,7 +61,7 @@ impl Call {
             return Ok(choice.usage());
         }
         let (meter, mut cached) = (&self.reply.meter, 0);
-        meter.note_call(&self.plan);
+        meter.note_call(&self.plan, self.index);
         let trace = meter.trace();
         let steps = generate(Generation { trace, ..self.plan.generation(self.index) });
         let mut steps = Abortable::new(steps, cancel);
@@ -94,6 +94,9 @@ impl Call {
                     return Err(JobError::new(ErrorKind::EngineFailed, message));
                 }
             }
+        }
+        if let Some(tokens) = self.plan.input_tokens(self.index) {
+            meter.note_embedded(tokens);
         }
         if choice.engine_ends_too() {
             let _ = tokio::time::timeout(CLOSING_TIME, read_closing(steps, &mut choice)).await;

@@ -27,7 +27,7 @@ pub(crate) struct Discovery {
 }
 
 pub(super) struct Endpoint {
-    kind: JobKind,
+    pub kind: JobKind,
     stats: Mutex<Stats>,
 }
 
@@ -46,6 +46,7 @@ impl Discovery {
         served.worker.clone_from(&bus.worker);
         served.fingerprint = model.fingerprint().to_owned();
         served.context_length = model.context_length();
+        served.kinds = model.kinds().iter().map(|kind| kind.as_str().to_owned()).collect();
         let started = jiff::Timestamp::now().to_string();
         Self { served, started, host: host(), bus, gauges }
     }
@@ -95,7 +96,8 @@ impl Discovery {
         };
         match verb {
             "INFO" => {
-                body["description"] = "Serves chat and completion jobs from an LLM engine".into();
+                let kinds = self.served.kinds.join(" and ");
+                body["description"] = format!("Serves {kinds} jobs from an LLM engine").into();
                 body["endpoints"] = endpoints.map(info).collect();
             }
             "STATS" => {

@@ -89,7 +89,11 @@ impl Meter {
         arrived: Instant,
         parent: Option<TraceContext>,
     ) -> Self {
-        let operation = if kind == JobKind::Chat { "chat" } else { "text_completion" };
+        let operation = match kind {
+            JobKind::Chat => "chat",
+            JobKind::Completion => "text_completion",
+            JobKind::Embedding => "embeddings",
+        };
         let model = &counts.model;
         let mut span =
             Span::start(SpanKind::Server, parent.as_ref(), || format!("{operation} {model}"));
@@ -143,8 +147,16 @@ impl Meter {
         state.step = state.span.child("prepare");
     }
 
-    pub fn note_call(&self, plan: &Plan) {
-        lock(&self.state).bill(|it| it.note_call(plan.prompt_tokens(), plan.resumed_tokens()));
+    pub fn note_call(&self, plan: &Plan, index: usize) {
+        lock(&self.state).bill(|account| match plan.input_tokens(index) {
+            Some(tokens) => account.note_input(tokens),
+            None => account.note_call(plan.prompt_tokens(), plan.resumed_tokens()),
+        });
+    }
+
+    /// The input's call has ended, and not in an error.
+    pub fn note_embedded(&self, tokens: u64) {
+        lock(&self.state).bill(|account| account.charge_prompts(tokens));
     }
 
     pub fn note_withheld(&self, tokens: usize) {
@@ -221,7 +233,9 @@ impl Meter {
         };
         counts.outcome(self.kind, word, code).inc();
         account.into_iter().for_each(|account| account.close(word, self.arrived.elapsed()));
-        counts.endpoint(self.kind).record(self.arrived.elapsed(), outcome.as_ref().err());
+        if let Some(endpoint) = counts.endpoint(self.kind) {
+            endpoint.record(self.arrived.elapsed(), outcome.as_ref().err());
+        }
         log(outcome, self.arrived.elapsed().as_millis() as u64);
         let Ok(usage) = outcome else { return span.fail(word) };
         counts.job_time.observe(self.arrived.elapsed().as_secs_f64());

@@ -9,6 +9,7 @@ use inferry_telemetry::{
     Histogram, IntCounter, IntCounterVec, IntGauge, Metrics, TOKEN_SECONDS, WAIT_SECONDS,
 };
 use inferry_tenants::CurrentPolicy;
+use inferry_text::Model;
 
 use super::Records;
 use super::discovery::Endpoint;
@@ -29,7 +30,7 @@ pub(crate) struct Counts {
     pub model: String,
     pub worker: String,
     pub(super) all: Metrics,
-    pub(super) endpoints: [Endpoint; 2],
+    pub(super) endpoints: Vec<Endpoint>,
     pub tenants: Arc<Tenants>,
     jobs: IntCounterVec,
     pub waiting: IntGauge,
@@ -48,18 +49,18 @@ pub(crate) struct Counts {
 
 impl Counts {
     pub fn new(
-        model: &str,
+        model: &Model,
         worker: &str,
         policy: CurrentPolicy,
         placement: Placement,
         records: Option<Records>,
     ) -> Self {
-        let all = Metrics::labelled("model", model);
+        let all = Metrics::labelled("model", model.name());
         let wait = |name, help| all.histogram(name, WAIT_SECONDS, help);
         let counts = Self {
-            model: model.to_owned(),
+            model: model.name().to_owned(),
             worker: worker.to_owned(),
-            endpoints: [JobKind::Chat, JobKind::Completion].map(Endpoint::new),
+            endpoints: model.kinds().iter().copied().map(Endpoint::new).collect(),
             tenants: Arc::new(Tenants::new(&all, policy, placement, records)),
             jobs: all.counters("jobs_total", &["kind", "outcome", "code"], "Jobs that ended."),
             waiting: all.gauge("jobs_waiting", "Jobs that have come and not started."),
@@ -80,7 +81,7 @@ impl Counts {
             ),
             all,
         };
-        for kind in [JobKind::Chat, JobKind::Completion] {
+        for &kind in model.kinds() {
             counts.outcome(kind, "done", 200);
             for error in ALARMING.map(|cause| JobError::new(cause, "")) {
                 counts.outcome(kind, &error.kind, error.code);
@@ -97,8 +98,9 @@ impl Counts {
         self.jobs.with_label_values(&[kind.as_str(), outcome, &code.to_string()])
     }
 
-    pub(super) fn endpoint(&self, kind: JobKind) -> &Endpoint {
-        &self.endpoints[usize::from(kind != JobKind::Chat)]
+    /// `None` for a kind that the worker does not serve.
+    pub(super) fn endpoint(&self, kind: JobKind) -> Option<&Endpoint> {
+        self.endpoints.iter().find(|endpoint| endpoint.kind == kind)
     }
 
     pub fn replay(&self, is_served: bool) -> IntCounter {

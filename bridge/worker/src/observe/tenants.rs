@@ -186,9 +186,14 @@ impl Account {
         }
     }
 
-    /// The engine has read the job's prompts, or may have.
-    fn charge_prompts(&mut self) {
-        let tokens = std::mem::take(&mut self.unread);
+    /// An embedding job pays for each input that it runs, so a retry pays only for the rest.
+    pub fn note_input(&mut self, tokens: u64) {
+        (self.has_called, self.unread) = (true, self.unread + tokens);
+    }
+
+    /// The engine has read so much of the job's prompts, or may have.
+    pub fn charge_prompts(&mut self, tokens: u64) {
+        self.unread = self.unread.saturating_sub(tokens);
         let (Record { prompt_tokens, resumed_tokens, .. }, series) =
             (&mut self.record, &self.series);
         let (count, counter) = match self.is_continuation {
@@ -221,7 +226,7 @@ impl Account {
 
     fn add_sampled(&mut self, tokens: u64) {
         if self.unread > 0 {
-            self.charge_prompts();
+            self.charge_prompts(self.unread);
         }
         self.record.completion_tokens += tokens;
         self.uncharged += tokens;
@@ -233,7 +238,7 @@ impl Account {
     pub fn close(mut self, outcome: &str, time: Duration) {
         // An engine that failed before its first token has done the tenant no service.
         if !(outcome.starts_with("engine_") || outcome == "overloaded") {
-            self.charge_prompts();
+            self.charge_prompts(self.unread);
         }
         self.charge();
         self.tenants.jobs.with_label_values(&[&self.series.label, outcome]).inc();

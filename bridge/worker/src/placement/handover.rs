@@ -12,7 +12,7 @@ use inferry_schemas::{Control, JobKind, Tenant, TraceContext};
 use crate::bus::{Bus, header, in_time, new_secret, trace_context};
 use crate::reply::Caller;
 
-/// `chat`, `completion` or `control`.
+/// A kind of job, or `control`.
 const KIND: &str = "Inferry-Kind";
 const REPLY_TO: &str = "Inferry-Reply-To";
 /// The scheduler's message.
@@ -78,7 +78,7 @@ pub(crate) fn read(bus: &Bus, message: &mut Message) -> Option<FromPeer> {
     message.reply = header(message, REPLY_TO).map(Subject::from);
     let kind = match header(message, KIND)? {
         "control" => return Some(FromPeer::Control),
-        kind => [JobKind::Chat, JobKind::Completion].into_iter().find(|it| it.as_str() == kind)?,
+        kind => *JobKind::ALL.iter().find(|it| it.as_str() == kind)?,
     };
     Some(FromPeer::Job(kind, Box::new(PeerMessage::decode(header(message, OFFER)?.as_bytes())?)))
 }

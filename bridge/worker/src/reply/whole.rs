@@ -1,6 +1,6 @@
 //! A job without `stream`: its events are folded into one `result`.
 
-use inferry_schemas::{Encoding, Event, Fold, JobError};
+use inferry_schemas::{Encoding, Event, Fold, JobError, Vector};
 
 use super::{Caller, max_frame_bytes, too_large};
 
@@ -39,6 +39,13 @@ pub(crate) fn least_bytes(event: &Event, encoding: Encoding) -> usize {
     let (text, ids, logprobs) = match event {
         Event::Delta(delta) => (&delta.text, &delta.token_ids, &delta.logprobs),
         Event::Prompt(prompt) => (&prompt.text, &prompt.token_ids, &prompt.logprobs),
+        Event::Embedding(input) => {
+            return match &input.embedding {
+                Vector::Float(floats) => floats.len() * size_of::<f32>(),
+                Vector::Base64(text) => text.len(),
+                _ => 0,
+            };
+        }
         _ => return 0,
     };
     let floats = match event {

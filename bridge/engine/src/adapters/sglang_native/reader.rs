@@ -78,7 +78,7 @@ impl Reader {
         if !self.is_incremental {
             self.tokens_read += tokens.len();
         }
-        Ok(Step { prompt, tokens, hidden_states, cached_tokens, finish, withheld_tokens: 0 })
+        Ok(Step { prompt, tokens, hidden_states, cached_tokens, finish, ..Step::default() })
     }
 
     /// SGLang 1.0.1 repeats these even when it is incremental, so the first one tells.

@@ -27,7 +27,8 @@ type Pipeline<M> =
 
 pub(crate) struct Tokenizer {
     encoder: Encoder,
-    bos_ids: Vec<u32>,
+    /// What its post-processor puts before a text, and after it.
+    pub(super) enclosure: [Vec<u32>; 2],
     /// Made when first asked for, which on most workers is never.
     spellings: OnceLock<BTreeMap<u32, String>>,
 }
@@ -59,7 +60,7 @@ impl Tokenizer {
 
     fn parse(json: &[u8]) -> tokenizers::Result<(Self, Listing)> {
         let fast = serde_json::from_slice(json).ok().and_then(Fast::new);
-        let (encoder, (bos_ids, listing)) = match fast {
+        let (encoder, (enclosure, listing)) = match fast {
             Some(mut fast) => {
                 let description = describe(&mut fast.pipeline)?;
                 (Encoder::Fast(Box::new(fast)), description)
@@ -70,7 +71,7 @@ impl Tokenizer {
                 (Encoder::Library(Box::new(pipeline)), description)
             }
         };
-        Ok((Self { encoder, bos_ids, spellings: OnceLock::new() }, listing))
+        Ok((Self { encoder, enclosure, spellings: OnceLock::new() }, listing))
     }
 
     pub fn is_fast(&self) -> bool {
@@ -87,9 +88,16 @@ impl Tokenizer {
 
     /// Puts the tokenizer's BOS first, unless it is there or the tokenizer uses none.
     pub fn ensure_bos(&self, ids: &mut Vec<u32>) {
-        if !ids.starts_with(&self.bos_ids) {
-            ids.splice(..0, self.bos_ids.iter().copied());
+        let [bos, _] = &self.enclosure;
+        if !ids.starts_with(bos) {
+            ids.splice(..0, bos.iter().copied());
         }
+    }
+
+    /// Adds such tokens as `[CLS]` and `[SEP]`, whatever the text holds, as transformers does.
+    pub(super) fn enclose(&self, ids: &mut Vec<u32>) {
+        let [before, after] = &self.enclosure;
+        *ids = [before.as_slice(), ids, after].concat();
     }
 
     pub fn spelling(&self, id: u32) -> &str {
@@ -139,15 +147,17 @@ fn encode(pipeline: &Pipeline<ModelWrapper>, text: &str) -> tokenizers::Result<V
     Ok(words.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
 }
 
-/// The ids that the tokenizer puts before a text, and its tokens.
-fn describe<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<(Vec<u32>, Listing)> {
+/// The ids that the tokenizer puts before and after a text, and its tokens.
+fn describe<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<([Vec<u32>; 2], Listing)> {
     // Settings left over from training would cut or pad every prompt.
     pipeline.with_truncation(None)?.with_padding(None);
     // The post-processor decides whether there is a BOS. As in transformers, `add_bos_token`
     // in tokenizer_config.json does not.
     let probe = pipeline.encode("a", true)?;
-    let bos_count = probe.get_special_tokens_mask().iter().take_while(|&&added| added == 1);
-    let bos_ids = probe.get_ids().iter().take(bos_count.count()).copied().collect();
+    let mut marked = probe.get_ids().iter().zip(probe.get_special_tokens_mask());
+    let if_added = |(&id, &is_added): (&u32, &u32)| (is_added == 1).then_some(id);
+    let enclosure =
+        [marked.by_ref().map_while(if_added).collect(), marked.filter_map(if_added).collect()];
 
     let added = pipeline.get_added_tokens_decoder().into_iter().map(|(id, token)| {
         let special = token.special;
@@ -160,5 +170,5 @@ fn describe<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<(Vec<u32
     entries.sort_unstable_by_key(|entry| (entry.id, !entry.added));
     entries.dedup_by_key(|entry| entry.id);
     let decoder = serde_json::to_value(pipeline.get_decoder()).unwrap_or_default();
-    Ok((bos_ids, Listing { entries, decoder }))
+    Ok((enclosure, Listing { entries, decoder }))
 }
