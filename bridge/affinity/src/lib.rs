@@ -21,6 +21,8 @@ const MARKS_PER_DOUBLING: usize = 16;
 const MARKS_PER_GENERATION: usize = 100_000;
 /// A known `prompt_cache_key` counts as this many bytes more than the whole prompt.
 const KEY_WORTH: usize = 16 << 10;
+/// What an image counts as: about 1,000 tokens.
+const IMAGE_BYTES: usize = 4 << 10;
 /// The cached bytes, about 32 tokens, that are worth one more call beside them.
 const BYTES_PER_CALL: usize = 128;
 /// However much is cached, a place may lead the least loaded by only this and half of that load.
@@ -39,12 +41,6 @@ pub struct PrefixHashes {
 }
 
 impl PrefixHashes {
-    pub fn of_ids(ids: &[u32], key: Option<&str>) -> Self {
-        let mut hasher = PrefixHasher::default();
-        hasher.write_ids(ids);
-        hasher.finish(key)
-    }
-
     /// How many of its marks lie within this share of the prompt.
     pub fn marks_within(&self, share: f64) -> usize {
         let bytes = share * self.worth(self.marks.len(), false) as f64;
@@ -91,6 +87,11 @@ impl PrefixHasher {
 
     pub fn write_ids(&mut self, ids: &[u32]) {
         self.write(&Vec::from_iter(ids.iter().flat_map(|id| id.to_le_bytes())));
+    }
+
+    /// Two images differ from their first byte here, and weigh the same whatever their files' sizes.
+    pub fn write_image(&mut self, hash: u64) {
+        self.write(&hash.to_le_bytes().repeat(IMAGE_BYTES / size_of::<u64>()));
     }
 
     pub fn finish(self, key: Option<&str>) -> PrefixHashes {

@@ -112,6 +112,7 @@ pub(crate) fn can_take(server: &EngineInfo, fleet: &EngineInfo, call: &Generatio
         && (able.min_tokens || call.min_tokens == 0)
         && (able.hidden_states || !sampling.hidden_states)
         && (able.allowed_token_ids || sampling.allowed_token_ids.is_empty())
+        && (able.images || sampling.images.is_empty())
         && (able.bad_words || sampling.bad_words.is_empty())
         // If the fleet takes no salt, this is a tenant's, of which the operator was warned.
         && (able.cache_salt || !fleet.capabilities.cache_salt || sampling.cache_salt.is_none())

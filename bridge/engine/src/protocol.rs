@@ -41,6 +41,8 @@ impl Protocol {
         let named = |engine| Capabilities {
             allowed_token_ids: self == Self::VllmNative,
             bad_words: matches!(self, Self::VllmNative | Self::Trtllm),
+            // That one takes only the tensors that a model's own Python code makes of an image.
+            images: self != Self::SglangSmg,
             cache_salt: matches!(self, Self::VllmNative | Self::SglangNative),
             ..Capabilities::full(&format!("{engine} ({})", self.name()))
         };

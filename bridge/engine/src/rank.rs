@@ -45,7 +45,8 @@ struct State {
 #[derive(Default)]
 pub(crate) struct Wanted {
     pub prefix: PrefixHashes,
-    pub trail: Trail,
+    /// `None` if the engine makes other tokens of it, for its images.
+    pub trail: Option<Trail>,
 }
 
 impl State {
@@ -58,7 +59,8 @@ impl Rank {
     pub fn offer(&self, prompt: &Wanted) -> Offer {
         let (load, state) =
             (self.calls.load(Relaxed).saturating_add(self.pressure()), self.state());
-        let known = state.sure_blocks().and_then(|blocks| blocks.cached_tokens(&prompt.trail));
+        let blocks = state.sure_blocks().zip(prompt.trail.as_ref());
+        let known = blocks.and_then(|(blocks, trail)| blocks.cached_tokens(trail));
         state.seen.offer_knowing(&prompt.prefix, load, known)
     }
 
@@ -69,7 +71,7 @@ impl Rank {
     pub fn expect(&self, prompt: &Wanted) {
         let state = &mut *self.state();
         state.seen.add(&prompt.prefix);
-        state.blocks.iter_mut().for_each(|blocks| blocks.expect(&prompt.trail));
+        state.blocks.iter_mut().zip(&prompt.trail).for_each(|(blocks, trail)| blocks.expect(trail));
     }
 
     /// How many calls busier it is than this worker's own calls show.

@@ -15,7 +15,7 @@ use crate::guard::{CallGuard, Fault};
 use crate::member::{Member, Service};
 use crate::rank::{Rank, Wanted};
 use crate::{Engine, EngineError, Server, Steps, split};
-use inferry_affinity::{PrefixHashes, Trail, choose};
+use inferry_affinity::{PrefixHasher, Trail, choose};
 
 /// SGLang reports a few tokens less than other engines for the same context.
 const CONTEXT_SLACK: usize = 16;
@@ -144,11 +144,18 @@ impl Pool {
     /// With no prefix where there is no choice of servers to read the prompt.
     fn wanted(&self, Generation { prompt, sampling, .. }: &Generation) -> Wanted {
         let readers = self.members.iter().filter(|member| member.role != Role::Decode);
-        let trail = Trail::of(prompt);
+        let trail = sampling.images.is_empty().then(|| Trail::of(prompt));
         if readers.map(|it| it.service().map_or(1, |it| it.ranks.len())).sum::<usize>() <= 1 {
             return Wanted { trail, ..Wanted::default() };
         }
-        Wanted { prefix: PrefixHashes::of_ids(prompt, sampling.cache_key.as_deref()), trail }
+        let (mut hasher, mut written) = (PrefixHasher::default(), 0);
+        for image in &sampling.images {
+            hasher.write_ids(&prompt[written..image.position]);
+            hasher.write_image(image.hash);
+            written = image.position;
+        }
+        hasher.write_ids(&prompt[written..]);
+        Wanted { prefix: hasher.finish(sampling.cache_key.as_deref()), trail }
     }
 
     fn candidates(

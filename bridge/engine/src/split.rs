@@ -29,7 +29,8 @@ pub(crate) async fn beginning(steps: &mut Steps) -> Result<Step, EngineError> {
 
 /// What only prefill knows. Its token and its finish reason are not part of the answer.
 fn about_prompt(prefill: Step) -> Step {
-    Step { prompt: prefill.prompt, cached_tokens: prefill.cached_tokens, ..Step::default() }
+    let Step { prompt, cached_tokens, image_tokens, .. } = prefill;
+    Step { prompt, cached_tokens, image_tokens, ..Step::default() }
 }
 
 fn about_answer(decode: Step) -> Step {

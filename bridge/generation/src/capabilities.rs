@@ -42,6 +42,7 @@ pub struct Capabilities {
     pub allowed_token_ids: bool,
     pub bad_words: bool,
     pub cache_salt: bool,
+    pub images: bool,
     /// Logprobs are the model's own, from before temperature and `logit_bias`.
     pub raw_logprobs: bool,
     /// Whether a seed has any effect.
@@ -88,6 +89,7 @@ impl Capabilities {
             allowed_token_ids: true,
             bad_words: true,
             cache_salt: true,
+            images: true,
             raw_logprobs: true,
             seeded: true,
             seeds: i64::MIN..=i64::MAX,
@@ -120,6 +122,7 @@ impl Capabilities {
             allowed_token_ids: self.allowed_token_ids && other.allowed_token_ids,
             bad_words: self.bad_words && other.bad_words,
             cache_salt: self.cache_salt && other.cache_salt,
+            images: self.images && other.images,
             raw_logprobs: self.raw_logprobs && other.raw_logprobs,
             seeded: self.seeded && other.seeded,
             seeds: *ours.start().max(theirs.start())..=*ours.end().min(theirs.end()),

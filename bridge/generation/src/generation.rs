@@ -2,6 +2,8 @@ use std::sync::Arc;
 
 use inferry_schemas::TraceContext;
 
+use crate::Image;
+
 /// One engine call: one sample of one prompt. Every value is valid and none is left to a default.
 /// An engine that embeds reads only the prompt.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +19,12 @@ pub struct Generation {
 }
 
 impl Generation {
+    /// Gives the tokens that images have added to the prompt, from the engine's count of it.
+    pub fn expansion(&self) -> impl Fn(u32) -> u32 + Copy + use<> {
+        let sent = if self.sampling.images.is_empty() { u32::MAX } else { self.prompt.len() as u32 };
+        move |counted| counted.saturating_sub(sent)
+    }
+
     /// The call that goes on from these sampled ids.
     pub fn after(&self, ids: &[u32]) -> Self {
         let mut next = Self {
@@ -63,6 +71,8 @@ pub struct Sampling {
     pub cache_key: Option<String>,
     /// Only calls with the same salt share an engine's cache, where its protocol can say so.
     pub cache_salt: Option<String>,
+    /// In the order of their placeholders.
+    pub images: Vec<Image>,
 }
 
 impl Sampling {

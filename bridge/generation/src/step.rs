@@ -13,6 +13,8 @@ pub struct Step {
     pub withheld_tokens: usize,
     /// Prompt tokens found in the engine's cache; 0 where the step doesn't say.
     pub cached_tokens: u32,
+    /// What the engine has added to the prompt for its images; 0 where the step doesn't say.
+    pub image_tokens: u32,
     /// Set on the stream's last step.
     pub finish: Option<Finish>,
 }
@@ -47,6 +49,7 @@ impl Step {
             embedding,
             withheld_tokens,
             cached_tokens,
+            image_tokens,
             finish,
         } = next;
         self.prompt = self.prompt.take().or(prompt);
@@ -55,6 +58,7 @@ impl Step {
         self.embedding = self.embedding.take().or(embedding);
         self.withheld_tokens += withheld_tokens;
         self.cached_tokens = self.cached_tokens.max(cached_tokens);
+        self.image_tokens = self.image_tokens.max(image_tokens);
         self.finish = self.finish.or(finish);
     }
 

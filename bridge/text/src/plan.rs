@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use inferry_generation::{Generation, Sampling};
 use inferry_schemas::{FinishReason, JobError};
@@ -26,6 +27,7 @@ pub struct Plan {
     pub(crate) warnings: Vec<String>,
     /// By choice.
     pub(crate) earlier: BTreeMap<usize, Earlier>,
+    pub(crate) has_counted_images: AtomicBool,
 }
 
 /// What the caller has of a choice, from an earlier attempt.
@@ -89,8 +91,14 @@ impl Plan {
         self.earlier.values().map(|earlier| earlier.ids.len() as u64).sum()
     }
 
-    pub fn first_prompt(&self) -> Arc<[u32]> {
-        Arc::clone(&self.prompt(0).ids)
+    /// Every call tells what the images add to the prompt. This is true once, so that they count once.
+    pub fn claim_images(&self) -> bool {
+        !self.has_counted_images.swap(true, Relaxed)
+    }
+
+    /// `None` if an engine makes other tokens of it, for its images.
+    pub fn first_prompt(&self) -> Option<Arc<[u32]>> {
+        self.sampling.images.is_empty().then(|| Arc::clone(&self.prompt(0).ids))
     }
 
     pub fn choice_count(&self) -> usize {
@@ -127,7 +135,11 @@ impl Plan {
     pub fn too_long(&self, index: usize, limit: u32, cause: &str) -> JobError {
         let prompt = self.prompt(index);
         let name = prompt_name(prompt.field, index / self.seeds.len(), self.prompts.len());
-        too_long(limit, prompt.field, &name, prompt.ids.len(), cause)
+        let length = match self.sampling.images.is_empty() {
+            true => prompt.ids.len().to_string(),
+            false => format!("over {}", limit.saturating_sub(1)),
+        };
+        too_long(limit, prompt.field, &name, length, cause)
     }
 
     /// For a choice that goes on in the middle of its constraint.

@@ -156,6 +156,7 @@ fn request(generation: &Generation, part: Part, known_eos: &[u32]) -> GenerateRe
         hidden_states,
         cache_key: _,
         cache_salt: _,
+        images: _,
     } = **sampling;
     // One switch and one count serve for the prompt and the answer.
     let logprobs = logprobs.max(prompt_logprobs);

@@ -6,7 +6,7 @@ use inferry_proto::trtllm::generate_response::Response;
 use inferry_proto::trtllm::guide::GuideType;
 use inferry_proto::trtllm::trtllm_service_client::TrtllmServiceClient;
 use inferry_proto::trtllm::{
-    Chunk, Complete, GenerateRequest, GenerateResponse, Guide, OutputConfig, SamplingConfig,
+    Chunk, Complete, GenerateRequest, GenerateResponse, Guide, Images, OutputConfig, SamplingConfig,
     TokenLogprob,
 };
 use tonic::transport::Channel;
@@ -115,6 +115,7 @@ fn request(generation: &Generation, bias_length: u32) -> GenerateRequest {
         hidden_states: _,
         cache_key: _,
         cache_salt: _,
+        ref images,
     } = **sampling;
     let (bad_tokens, bad_texts): (Vec<_>, Vec<_>) =
         bad_words.iter().partition(|word| word.ids.len() == 1);
@@ -143,6 +144,8 @@ fn request(generation: &Generation, bias_length: u32) -> GenerateRequest {
         streaming: true,
         guided_decoding: constraint.clone().map(guide),
         embedding_bias: dense(logit_bias, bias_length),
+        multimodal_input: (!images.is_empty())
+            .then(|| Images { image_data: images.iter().map(|it| it.bytes.to_vec()).collect() }),
         stop_token_ids: sampling.stop_ids_beyond(&[]),
         ignore_eos,
         bad: bad_texts.iter().map(|word| word.text.clone()).collect(),

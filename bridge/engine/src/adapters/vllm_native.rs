@@ -1,14 +1,15 @@
 //! `vllm.Inference` and `vllm.Control`, which vLLM's Rust frontend speaks.
 
-use inferry_generation::{Constraint, Finish, Generation, Sampling, Step, Token, Weights};
+use inferry_generation::{Constraint, Finish, Generation, Image, Sampling, Step, Token, Weights};
 use inferry_proto::value::Kind;
 use inferry_proto::vllm_native::control_client::ControlClient;
 use inferry_proto::vllm_native::decoding::StructuredOutput as Wire;
 use inferry_proto::vllm_native::finish_info::Reason;
 use inferry_proto::vllm_native::inference_client::InferenceClient;
+use inferry_proto::vllm_native::media::Modality;
 use inferry_proto::vllm_native::{
     CandidateCount, Candidates, Choices, Decoding, Empty, GenerateRequest, GenerateResponse,
-    KvCache, Output, RandomSampling, ResponseOptions, Stopping, TokenIds,
+    KvCache, Media, Output, RandomSampling, ResponseOptions, Stopping, TokenIds,
 };
 use inferry_proto::{Struct, Value};
 use tonic::transport::Channel;
@@ -36,6 +37,7 @@ pub(crate) async fn connect(channel: Channel, target: &Target) -> Result<VllmNat
     );
     let mut adapter = VllmNative { channel, profile, model: target.model.clone() };
     adapter.profile.info.weights = adapter.weights().await?;
+    adapter.profile.info.capabilities.images = model.supports_multimodal;
     Ok(adapter)
 }
 
@@ -62,9 +64,10 @@ impl Adapter for VllmNative {
         let client = InferenceClient::new(self.channel.clone());
         let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (asked, mut has_begun) = (generation.sampling.clone(), false);
-        let request = stream::traced(request, generation);
+        let (request, expansion) = (stream::traced(request, generation), generation.expansion());
         stream::steps(async move { client.generate_stream(request).await }, move |response| {
-            let step = step(response, &asked, &part)?;
+            let counted = response.prompt_info.as_ref().map_or(0, |it| it.num_prompt_tokens);
+            let step = Step { image_tokens: expansion(counted), ..step(response, &asked, &part)? };
             if !has_begun {
                 has_begun = step.has_begun();
                 check_constraint_compiled(&step, &asked)?;
@@ -122,6 +125,7 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
         hidden_states: _,
         cache_key: _,
         ref cache_salt,
+        ref images,
     } = **sampling;
     let candidates = |count| CandidateCount { top_n: Some(count) };
     let kv_transfer_params = match part {
@@ -132,8 +136,14 @@ fn request(generation: &Generation, part: &Part) -> GenerateRequest {
         Part::TakeOver(Handover::Struct(handover)) => Some(handover.clone()),
         _ => None,
     };
+    let media = |image: &Image| Media {
+        modality: Modality::Image.into(),
+        raw_bytes: Some(image.bytes.to_vec()),
+        mime_type: image.media_type.to_owned(),
+    };
     GenerateRequest {
         request_id: call_id(),
+        media: images.iter().map(media).collect(),
         lora_name: String::new(),
         token_ids: Some(TokenIds { ids: prompt.to_vec() }),
         temperature: Some(temperature),

@@ -1,12 +1,13 @@
 //! `vllm.grpc.engine.VllmEngine`, which `vllm serve --grpc` speaks.
 
-use inferry_generation::{Constraint, Generation, Sampling, Step, Token, Weights};
+use inferry_generation::{Constraint, Generation, Image, Sampling, Step, Token, Weights};
 use inferry_proto::smg::{Empty, KvEventBatch};
 use inferry_proto::vllm_smg::generate_response::Response;
+use inferry_proto::vllm_smg::media_ref::Modality;
 use inferry_proto::vllm_smg::sampling_params::Constraint as Wire;
 use inferry_proto::vllm_smg::vllm_engine_client::VllmEngineClient;
 use inferry_proto::vllm_smg::{
-    ChoiceConstraint, Chunk, Complete, EmbedRequest, GenerateRequest, GenerateResponse,
+    ChoiceConstraint, Chunk, Complete, EmbedRequest, GenerateRequest, GenerateResponse, MediaRef, MediaRefs,
     SamplingParams,
 };
 use tonic::transport::Channel;
@@ -39,6 +40,7 @@ pub(crate) async fn connect(channel: Channel) -> Result<VllmSmg, EngineError> {
     profile.info.vocab_size = Some(model.vocab_size).filter(|&size| size > 0);
     let server = if_implemented(client.get_server_info(Empty {}).await)?.unwrap_or_default();
     profile.ranks = (0..server.data_parallel_size.max(1).cast_unsigned().min(MAX_RANKS)).collect();
+    profile.info.capabilities.images = !server.mm_processor.is_empty();
     Ok(VllmSmg { client, profile, says_it_generates: model.is_generation })
 }
 
@@ -64,9 +66,9 @@ impl Adapter for VllmSmg {
         let mut request = request(generation, &part, &self.profile.info.eos_token_ids);
         request.data_parallel_rank = (self.profile.ranks.len() > 1).then_some(rank as i32);
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
-        let request = stream::traced(request, generation);
+        let (request, expansion) = (stream::traced(request, generation), generation.expansion());
         stream::steps(async move { client.generate(request).await }, move |response| {
-            step(response, &asked, &part)
+            step(response, &asked, &part, expansion)
         })
     }
 
@@ -127,6 +129,7 @@ fn request(generation: &Generation, part: &Part, known_eos: &[u32]) -> GenerateR
         hidden_states: _,
         cache_key: _,
         cache_salt: _,
+        ref images,
     } = **sampling;
     let sampling_params = SamplingParams {
         temperature: Some(temperature),
@@ -154,12 +157,15 @@ fn request(generation: &Generation, part: &Part, known_eos: &[u32]) -> GenerateR
         seed: seed.map(|seed| seed as i32),
         logit_bias: logit_bias.iter().map(|&(id, bias)| (id.cast_signed(), bias)).collect(),
     };
+    let media = |it: &Image| MediaRef { modality: Modality::Image.into(), url: it.data_url() };
     GenerateRequest {
         request_id: call_id(),
         tokenized: smg::tokenized(generation),
         sampling_params: Some(sampling_params),
         stream: true,
         data_parallel_rank: None,
+        media_refs: (!images.is_empty())
+            .then(|| MediaRefs { items: images.iter().map(media).collect() }),
         kv_transfer_params_json: match part {
             Part::HandOver(_) => Some(r#"{"do_remote_decode":true}"#.to_owned()),
             Part::TakeOver(Handover::Json(handover)) => Some(handover.clone()),
@@ -173,10 +179,11 @@ fn list_length(count: u32) -> i32 {
     if count == 0 { 0 } else { (count + 1).min(MAX_LIST_LENGTH).cast_signed() }
 }
 
-fn step(response: GenerateResponse, asked: &Sampling, part: &Part) -> Result<Step, EngineError> {
+fn step(response: GenerateResponse, asked: &Sampling, part: &Part, expansion: impl Fn(u32) -> u32) -> Result<Step, EngineError> {
     match response.response {
         Some(Response::Chunk(Chunk {
             token_ids,
+            prompt_tokens,
             cached_tokens,
             output_logprobs,
             input_logprobs,
@@ -190,7 +197,7 @@ fn step(response: GenerateResponse, asked: &Sampling, part: &Part) -> Result<Ste
             if asked.prompt_logprobs == Some(MAX_LIST_LENGTH) {
                 step.prompt.iter_mut().flatten().for_each(drop_unranked);
             }
-            Ok(Step { cached_tokens, ..step })
+            Ok(Step { cached_tokens, image_tokens: expansion(prompt_tokens), ..step })
         }
         Some(Response::Complete(Complete {
             finish_reason,

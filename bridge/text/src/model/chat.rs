@@ -13,6 +13,8 @@ pub(crate) struct Chat {
     pub parsers: Parsers,
     /// The spellings that only a template may write.
     pub specials: Specials,
+    /// The token that a template writes once for each image.
+    pub(super) placeholder: Option<String>,
     /// The parsers' names, if the flags have changed them.
     pub(super) overrides: Option<[&'static str; 2]>,
     pub(super) warnings: Vec<String>,
@@ -53,7 +55,15 @@ impl Chat {
                 && plain.contains(spelling)
                 && !thinking.contains(&spelling)
         };
-        let guarded = added.into_iter().filter(|(it, is_special)| *is_special || frames_turn(it));
+        let [with_image, without] = all().find_map(|it| it.image_samples()).unwrap_or_default();
+        let marks_image = |spelling: &str| {
+            spelling.starts_with(['<', '['])
+                && with_image.matches(spelling).count() == 1
+                && !without.contains(spelling)
+        };
+        let placeholder = added.iter().map(|(it, _)| it).find(|it| marks_image(it)).cloned();
+        let guarded = (added.into_iter())
+            .filter(|(it, is_special)| *is_special || frames_turn(it) || marks_image(it));
         let specials = Specials::new(guarded.map(|(spelling, _)| spelling))
             .map_err(|problem| LoadError::new("tokenizer.json", problem))?;
 
@@ -67,6 +77,7 @@ impl Chat {
             templates,
             parsers,
             specials,
+            placeholder,
             overrides,
             warnings,
             renders_calls: learnt.renders_calls,

@@ -21,6 +21,8 @@ pub(super) struct Config {
     pub vocab_size: Option<u32>,
     pub defaults: Knobs,
     pub model_type: String,
+    /// A family's text models share the template of those that see.
+    pub is_text_only: bool,
     /// For a tokenizer's file that does not name them.
     added_tokens: Value,
 }
@@ -69,6 +71,8 @@ impl Config {
             .unwrap_or_default();
         let defaults = asked.over(Knobs::OPENAI).map_err(|error| unusable(error.message))?;
 
+        let settings = model.to_string();
+        let mentions = |word: &&str| settings.contains(word);
         Ok(Self {
             special_tokens,
             chat_template,
@@ -77,6 +81,7 @@ impl Config {
             vocab_size,
             defaults,
             model_type: model["model_type"].as_str().unwrap_or_default().to_owned(),
+            is_text_only: !model.is_null() && !["vision", "visual", "image"].iter().any(mentions),
             added_tokens: tokenizer["added_tokens_decoder"].clone(),
         })
     }

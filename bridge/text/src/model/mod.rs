@@ -10,7 +10,7 @@ mod vocabulary;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use inferry_generation::{EngineInfo, Pooling, Weights};
+use inferry_generation::{Capabilities, EngineInfo, Pooling, Weights};
 use inferry_schemas::TokenizerInfo;
 use sha2::{Digest, Sha256};
 
@@ -88,6 +88,9 @@ pub struct Model {
     pub(crate) tokenizer_info: TokenizerInfo,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) chat: Chat,
+    /// An image's placeholder, if the template writes one.
+    pub(crate) image_id: Option<u32>,
+    is_text_only: bool,
     pub(crate) logits_size: Option<u32>,
     pub(crate) eos_ids: BTreeSet<u32>,
     pub(crate) defaults: Knobs,
@@ -167,6 +170,8 @@ impl Model {
             name: options.name,
             fingerprint,
             older_fingerprint: older,
+            image_id: chat.placeholder.as_ref().and_then(|it| tokenizer.id(it)),
+            is_text_only: config.is_text_only,
             logits_size: known_size,
             engine,
             tokenizer,
@@ -225,6 +230,18 @@ impl Model {
     pub(crate) fn special_token_counts(&self) -> (usize, usize) {
         let [before, after] = self.tokenizer.enclosure.each_ref().map(Vec::len);
         (before, self.pooling().map_or(0, |_| after))
+    }
+
+    /// Why a chat can't have images. `None` if it can.
+    pub fn lack_of_images(&self) -> Option<String> {
+        let Capabilities { images, engine, .. } = &self.engine.capabilities;
+        if self.is_text_only {
+            Some("the model reads only text".to_owned())
+        } else if self.image_id.is_none() {
+            Some("the model's chat template places none".to_owned())
+        } else {
+            (!images).then(|| format!("{engine} takes none: see Images in docs/engines.md"))
+        }
     }
 
     pub fn takes_constraints(&self) -> bool {

@@ -37,7 +37,10 @@ pub struct Choice<'a> {
     /// How the choice ends if none of the unread tokens ends it.
     end_after_unread: Option<FinishReason>,
     token_count: u32,
+    /// Images leave less room than the plan knew of.
+    max_tokens: u32,
     cached_tokens: u32,
+    image_tokens: u32,
     end: Option<End<'a>>,
     answer: Answer<'a>,
 }
@@ -68,7 +71,9 @@ impl<'a> Choice<'a> {
             embedding: None,
             end_after_unread: None,
             token_count: 0,
+            max_tokens: prompt.max_tokens,
             cached_tokens: 0,
+            image_tokens: 0,
             end: None,
             answer: Answer::new(plan),
         }
@@ -88,7 +93,7 @@ impl<'a> Choice<'a> {
             && let Some(id) = self.unread.front().map(|token| token.id)
             && let Ok(piece) = self.model.vocabulary.sampled(id)
         {
-            let is_full = self.token_count + 1 == self.prompt.max_tokens;
+            let is_full = self.token_count + 1 == self.max_tokens;
             end = self.read(id, piece, &mut seen);
             end = end.or(is_full.then_some(End::Other(FinishReason::Length)));
         }
@@ -103,6 +108,12 @@ impl<'a> Choice<'a> {
     pub fn accept(&mut self, step: Step) -> Result<(), JobError> {
         let Step { prompt, tokens, hidden_states, embedding, cached_tokens, finish, .. } = step;
         self.cached_tokens = self.cached_tokens.max(cached_tokens);
+        if step.image_tokens > self.image_tokens {
+            self.image_tokens = step.image_tokens;
+            let prompt = self.image_tokens.saturating_add(self.prompt.ids.len() as u32);
+            let room = self.model.context_length().saturating_sub(prompt);
+            self.max_tokens = self.max_tokens.min(room.max(self.token_count + 1));
+        }
         if let Some(echo) = self.echo.as_mut().filter(|echo| echo.awaits_scores())
             && (prompt.is_some() || !tokens.is_empty() || finish.is_some())
         {
@@ -168,14 +179,15 @@ impl<'a> Choice<'a> {
         self.token_count > 0 && !matches!(self.end, Some(End::Text(_)))
     }
 
-    /// This choice's share of the job's counts.
+    /// This choice's share of the job's counts. The tokens of images are not in its `prompt_tokens`.
     pub fn usage(&self) -> Usage {
         let mut usage = Usage::default();
         usage.completion_tokens = self.token_count.into();
         usage.reasoning_tokens = self.answer.reasoning_tokens.into();
         if self.counts_prompt {
             usage.prompt_tokens = self.prompt.ids.len() as u64;
-            usage.cached_tokens = usage.prompt_tokens.min(self.cached_tokens.into());
+            let expanded = usage.prompt_tokens + u64::from(self.image_tokens);
+            usage.cached_tokens = expanded.min(self.cached_tokens.into());
         }
         usage
     }
@@ -188,7 +200,7 @@ impl<'a> Choice<'a> {
             return Ok(Some(delta));
         }
         let end = loop {
-            if self.token_count == self.prompt.max_tokens && !self.lost_scores {
+            if self.token_count == self.max_tokens && !self.lost_scores {
                 break Some(End::Other(FinishReason::Length));
             }
             let Some(token) = self.unread.front() else {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Map, Value};
 
 use super::features::TemplateFeatures;
-use super::messages::{Turn, has_role};
+use super::messages::{Turn, has_role, turn_of};
 use crate::format::harmony::NAMESPACE;
 use crate::output::short_id;
 use crate::split::MAX_NAME_BYTES;
@@ -124,5 +124,5 @@ fn name_of(call: &Value) -> &str {
 }
 
 fn said(content: Value) -> Turn {
-    Turn::from_iter([("role".to_owned(), "assistant".into()), ("content".to_owned(), content)])
+    turn_of("assistant", content)
 }

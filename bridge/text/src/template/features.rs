@@ -4,6 +4,7 @@
 use serde_json::{Value, json};
 
 use super::messages::ROLES;
+use super::parts;
 use super::probe::{IDS, NAMES, QUESTION, TEXT, THOUGHT, call, calling, say};
 
 /// The names under which templates look for earlier reasoning.
@@ -32,6 +33,8 @@ pub(crate) struct TemplateFeatures {
     pub(super) alternates: bool,
     /// The roles whose text parts it joins by itself.
     pub(super) roles_with_parts: Vec<&'static str>,
+    /// The roles in whose turns it writes something for an image.
+    pub(super) roles_with_images: Vec<&'static str>,
     /// Those of [`REASONING_KEYS`] that it reads.
     pub(super) reasoning_keys: Vec<&'static str>,
     pub(super) needs_reasoning: bool,
@@ -162,27 +165,31 @@ impl TemplateFeatures {
     }
 
     fn find_parts(&mut self, render: Render) {
-        let takes_parts = |role: &&str| {
+        let texts = ["Part one", "Part two"];
+        let [one, two] = texts.map(parts::text);
+        for role in ROLES {
             let chat = |content: Value| {
                 let (user, mut message) = (say("user", QUESTION), say(role, content));
                 message["tool_call_id"] = IDS[0].into();
-                render(match *role {
+                render(match role {
                     "user" => vec![message],
                     "assistant" => vec![user, message],
                     "tool" => vec![user, self.calling(&IDS[..1]), message],
                     _ => vec![message, user],
                 })
             };
-            let parts = ["Part one", "Part two"].map(|text| json!({"type": "text", "text": text}));
+            // A template that knows no parts prints them as data.
             let type_count = |prompt: &str| prompt.matches("type").count();
             let usual_count = chat("Hi".into()).as_deref().map_or(0, type_count);
-            chat(json!(parts)).is_some_and(|prompt| {
-                prompt.contains("Part one")
-                    && prompt.contains("Part two")
-                    && type_count(&prompt) == usual_count
-            })
-        };
-        self.roles_with_parts = ROLES.into_iter().filter(takes_parts).collect();
+            let shown = |parts| chat(parts).filter(|prompt| type_count(prompt) == usual_count);
+            let has_both = shown(json!([one, two]))
+                .is_some_and(|prompt| texts.iter().all(|text| prompt.contains(text)));
+            let has_image = shown(json!([parts::image((0, 0)), one])).is_some_and(|prompt| {
+                prompt.contains(texts[0]) && Some(prompt.len()) > shown(json!([one])).map(|it| it.len())
+            });
+            self.roles_with_parts.extend(has_both.then_some(role));
+            self.roles_with_images.extend(has_image.then_some(role));
+        }
     }
 
     /// A turn with a call for each id, in the shape that has been found so far.

@@ -1,10 +1,10 @@
 //! OpenAI's messages, in the shape that chat templates are written for.
 
 use inferry_schemas::{Content, JobError, Message};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::features::{REASONING_KEYS, TemplateFeatures};
-use super::{calls, roles};
+use super::{calls, parts, roles};
 use crate::validate::{Warnings, invalid};
 
 pub(super) const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
@@ -15,6 +15,10 @@ pub(super) fn has_role(turn: &Turn, role: &str) -> bool {
     turn.get("role").is_some_and(|own| own == role)
 }
 
+pub(super) fn turn_of(role: &str, content: Value) -> Turn {
+    Turn::from_iter([("role".to_owned(), role.into()), ("content".to_owned(), content)])
+}
+
 pub(super) fn fit(
     messages: &[Message],
     features: &TemplateFeatures,
@@ -23,7 +27,7 @@ pub(super) fn fit(
     if messages.is_empty() {
         return Err(invalid("messages", "a chat needs a list of at least one message"));
     }
-    let mut turns = Vec::with_capacity(messages.len());
+    let (mut turns, mut moved) = (Vec::with_capacity(messages.len()), Vec::new());
     for (at, message) in messages.iter().enumerate() {
         let refuse = |problem: String| invalid("messages", format!("message {at} {problem}"));
         let role = match message.role.as_str() {
@@ -31,9 +35,9 @@ pub(super) fn fit(
             role if ROLES.contains(&role) => role,
             role => return Err(refuse(format!("has the role {role:?}: use one of {ROLES:?}"))),
         };
-        let mut turn = Map::new();
+        let (mut turn, content) = (Map::new(), content(message, at, role, features, &mut moved));
         turn.insert("role".to_owned(), role.into());
-        turn.insert("content".to_owned(), content(message, role, features).map_err(refuse)?);
+        turn.insert("content".to_owned(), content.map_err(refuse)?);
         // Templates test `'tool_calls' in message`, so a null must be absent.
         turn.extend(message.other.clone().into_iter().filter(|(_, value)| !value.is_null()));
         match turn.get_mut("tool_calls").map(Value::as_array_mut) {
@@ -45,6 +49,9 @@ pub(super) fn fit(
             None => {}
         }
         turns.push(turn);
+        if !moved.is_empty() && messages.get(at + 1).is_none_or(|next| next.role != "tool") {
+            turns.push(turn_of("user", std::mem::take(&mut moved).into()));
+        }
     }
     let mut turns = calls::fit(roles::fit(turns, features), features);
     turns.iter_mut().for_each(|turn| name_reasoning(turn, features));
@@ -66,30 +73,32 @@ fn name_reasoning(turn: &mut Turn, features: &TemplateFeatures) {
     }
 }
 
-fn content(message: &Message, role: &str, features: &TemplateFeatures) -> Result<Value, String> {
+/// A result's images go to `moved`, for a user's turn, unless the template places them itself.
+fn content(
+    message: &Message,
+    at: usize,
+    role: &str,
+    features: &TemplateFeatures,
+    moved: &mut Vec<Value>,
+) -> Result<Value, String> {
     match &message.content {
         Some(Content::Text(text)) => Ok(text.as_str().into()),
-        Some(Content::Parts(parts)) => {
-            let texts = parts.iter().map(part_text).collect::<Result<Vec<_>, _>>()?;
-            Ok(if texts.len() > 1 && features.roles_with_parts.contains(&role) {
-                texts.iter().map(|text| json!({"type": "text", "text": text})).collect()
-            } else {
-                texts.join("\n").into()
-            })
+        Some(Content::Parts(given)) => {
+            let read = |(own, part)| parts::read(part, (at, own));
+            let mut all = given.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
+            if all.iter().any(parts::is_image) {
+                match role {
+                    _ if features.roles_with_images.contains(&role) => return Ok(all.into()),
+                    "tool" => moved.extend(all.extract_if(.., |part| parts::is_image(part))),
+                    _ => return Err(format!("has an image, which the template shows in no {role} turn")),
+                }
+            }
+            let is_list = all.len() > 1 && features.roles_with_parts.contains(&role);
+            Ok(if is_list { all.into() } else { parts::joined(&all).into() })
         }
         None if message.role == "assistant" => {
             Ok(message.other.get("refusal").and_then(Value::as_str).unwrap_or_default().into())
         }
-        _ => Err("needs content: a string or a list of text parts".to_owned()),
-    }
-}
-
-fn part_text(part: &Map<String, Value>) -> Result<&str, String> {
-    let kind = part.get("type").unwrap_or(&Value::Null);
-    match (kind, kind.as_str().and_then(|key| part.get(key))) {
-        (kind, Some(Value::String(text))) if kind == "text" || kind == "refusal" => Ok(text),
-        (kind, _) => Err(format!(
-            r#"has a part of type {kind} that is not {{"type": "text", "text": "…"}}: only text is supported"#
-        )),
+        _ => Err("needs content: a string or a list of parts".to_owned()),
     }
 }

@@ -7,6 +7,7 @@ mod continued;
 mod effort;
 mod features;
 mod messages;
+mod parts;
 pub(crate) mod probe;
 mod python;
 mod repr;
@@ -27,6 +28,7 @@ use bounds::{BoundedPrompt, FUEL, too_long};
 use continued::{cut_at_end_of_message, mark_end_of_message};
 use effort::Efforts;
 use features::TemplateFeatures;
+pub(crate) use parts::Place;
 pub(crate) use specials::{Specials, breaker};
 
 const NAME: &str = "chat_template";
@@ -82,6 +84,8 @@ pub(crate) struct ChatTemplate {
     constants: Constants,
     variables: HashSet<String>,
     sampling: sample::Sampling,
+    /// It shows no content that is a plain string, as some of those for images.
+    needs_parts: bool,
     pub features: TemplateFeatures,
     efforts: Efforts,
 }
@@ -94,6 +98,12 @@ pub(crate) struct Rendering<'a> {
     pub specials: Option<&'a Specials>,
 }
 
+pub(crate) struct Rendered {
+    pub text: String,
+    /// In the order that the template got them.
+    pub images: Vec<Place>,
+}
+
 impl ChatTemplate {
     fn new(source: &str, constants: Constants) -> Result<Self, LoadError> {
         let broken = |error| LoadError::new(LoadError::TEMPLATE, cause(&error));
@@ -104,6 +114,7 @@ impl ChatTemplate {
             environment,
             constants,
             sampling: sample::Sampling::default(),
+            needs_parts: false,
             features: TemplateFeatures::default(),
             efforts: Efforts::default(),
         };
@@ -116,10 +127,10 @@ impl ChatTemplate {
         job: &Job,
         rendering: Rendering,
         warnings: &mut Warnings,
-    ) -> Result<String, JobError> {
+    ) -> Result<Rendered, JobError> {
         let continues = job.continue_final_message == Some(true);
         let given = job.messages.as_deref().unwrap_or_default();
-        let turns = self.turns(given, continues, rendering.specials, warnings)?;
+        let (turns, images) = self.turns(given, continues, rendering.specials, warnings)?;
         let mut context = self.variables_of(job, rendering.specials, warnings)?;
         context.insert("messages", turns);
         context.insert("add_generation_prompt", Value::from(rendering.opens_turn && !continues));
@@ -132,8 +143,8 @@ impl ChatTemplate {
             outcome = self.run(context.clone());
         }
         let error = match outcome {
-            Ok(prompt) if continues => return cut_at_end_of_message(&prompt),
-            Ok(prompt) => return Ok(prompt),
+            Ok(text) if continues => return Ok(Rendered { text: cut_at_end_of_message(&text)?, images }),
+            Ok(text) => return Ok(Rendered { text, images }),
             Err(error) => error,
         };
         // The message at fault is the last of the shortest chat that fails in the same way.
@@ -141,7 +152,7 @@ impl ChatTemplate {
         let is_same = |other: Error| cause(&other) == cause(&error);
         let at = counts.partition_point(|&count| {
             let turns = self.turns(&given[..count], false, rendering.specials, warnings);
-            context.insert("messages", turns.unwrap_or_default());
+            context.insert("messages", turns.unwrap_or_default().0);
             !self.run(context.clone()).is_err_and(is_same)
         });
         let what = if bounds::is_runaway(&error) { "them".into() } else { format!("message {at}") };
@@ -155,19 +166,22 @@ impl ChatTemplate {
         continues: bool,
         specials: Option<&Specials>,
         warnings: &mut Warnings,
-    ) -> Result<Value, JobError> {
+    ) -> Result<(Value, Vec<Place>), JobError> {
         let turns = messages::fit(given, &self.features, warnings)?;
-        let last = turns.len().saturating_sub(1);
+        let (last, images) = (turns.len().saturating_sub(1), parts::images_in(&turns));
         let finish = |(at, turn): (usize, messages::Turn)| {
             let mut turn = serde_json::Value::from(turn);
             specials.inspect(|specials| specials.break_all(&mut turn));
             if continues && at == last {
                 mark_end_of_message(&mut turn["content"]);
             }
+            if self.needs_parts {
+                parts::wrap(&mut turn["content"]);
+            }
             Value::from(Serde(turn))
         };
         // One by one, so that the chat is not held twice.
-        Ok(turns.into_iter().enumerate().map(finish).collect())
+        Ok((turns.into_iter().enumerate().map(finish).collect(), images))
     }
 
     fn run(&self, context: Context) -> Result<String, Error> {

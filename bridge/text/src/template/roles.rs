@@ -1,9 +1,10 @@
 //! Turns that a template would refuse or drop for their role, joined to others or made user text.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::features::TemplateFeatures;
 use super::messages::{Turn, has_role};
+use super::parts;
 
 pub(super) fn fit(turns: Vec<Turn>, features: &TemplateFeatures) -> Vec<Turn> {
     let mut kept: Vec<Turn> = Vec::with_capacity(turns.len());
@@ -28,7 +29,7 @@ pub(super) fn fit(turns: Vec<Turn>, features: &TemplateFeatures) -> Vec<Turn> {
             _ => false,
         };
         match kept.last_mut().filter(joins) {
-            Some(last) => append(last, &turn),
+            Some(last) => append(last, turn),
             None => kept.push(turn),
         }
         follows_demoted = demotes;
@@ -36,16 +37,24 @@ pub(super) fn fit(turns: Vec<Turn>, features: &TemplateFeatures) -> Vec<Turn> {
     kept
 }
 
-fn append(turn: &mut Turn, next: &Turn) {
-    let more = match next.get("content") {
-        Some(Value::Array(parts)) => {
-            parts.iter().filter_map(|part| part["text"].as_str()).collect::<Vec<_>>().join("\n")
-        }
-        text => text.and_then(Value::as_str).unwrap_or_default().to_owned(),
+fn append(turn: &mut Turn, mut next: Turn) {
+    let Some((content, more)) = turn.get_mut("content").zip(next.shift_remove("content")) else {
+        return;
     };
-    match turn.get_mut("content") {
-        Some(Value::String(text)) => text.extend(["\n\n", &more]),
-        Some(Value::Array(parts)) => parts.push(json!({"type": "text", "text": more})),
+    let more = match more {
+        Value::Array(more) if more.iter().any(parts::is_image) => {
+            if let Value::String(text) = content {
+                text.push_str("\n\n");
+            }
+            parts::wrap(content);
+            return content.as_array_mut().into_iter().for_each(|own| own.extend_from_slice(&more));
+        }
+        Value::Array(more) => parts::joined(&more),
+        text => text.as_str().unwrap_or_default().to_owned(),
+    };
+    match content {
+        Value::String(text) => text.extend(["\n\n", &more]),
+        Value::Array(own) => own.push(parts::text(more)),
         _ => {}
     }
 }

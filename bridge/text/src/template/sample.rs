@@ -11,7 +11,7 @@ use super::bounds::{SAMPLE_FUEL, is_runaway};
 use super::effort::Efforts;
 use super::features::TemplateFeatures;
 use super::probe::{self, NAMES, QUESTION, TEXT, say};
-use super::{ChatTemplate, Context, cause, messages};
+use super::{ChatTemplate, Context, cause, messages, parts};
 use crate::validate::Warnings;
 
 #[derive(Default)]
@@ -28,6 +28,13 @@ impl ChatTemplate {
     pub(super) fn find_features(&mut self) {
         self.environment.set_fuel(Some(SAMPLE_FUEL));
         let question = || vec![say("user", QUESTION)];
+        let shows_question = |template: &Self| {
+            template.try_sample(question(), |_| {}).is_ok_and(|prompt| prompt.contains(QUESTION))
+        };
+        if !shows_question(self) {
+            self.needs_parts = true;
+            self.needs_parts = shows_question(self);
+        }
         self.sampling.has_tools = true;
         if self.try_sample(question(), |_| {}).is_err() {
             self.sampling.has_tools = false;
@@ -76,6 +83,14 @@ impl ChatTemplate {
         self.fitted_sample(turns, |context| context.extend(plain)).unwrap_or_default()
     }
 
+    /// A user's turn with an image, and the same without it.
+    pub fn image_samples(&self) -> Option<[String; 2]> {
+        self.features.roles_with_images.contains(&"user").then_some(())?;
+        let render = |parts: Vec<Json>| self.try_sample(vec![say("user", parts)], |_| {}).ok();
+        let (image, text) = (parts::image((0, 0)), parts::text(QUESTION));
+        Some([render(vec![image, text.clone()])?, render(vec![text])?])
+    }
+
     fn fitted_sample(
         &self,
         turns: impl IntoIterator<Item = Json>,
@@ -88,11 +103,14 @@ impl ChatTemplate {
 
     fn try_sample(
         &self,
-        turns: Vec<Json>,
+        mut turns: Vec<Json>,
         adjust: impl FnOnce(&mut Context),
     ) -> Result<String, String> {
         if let Some(cause) = self.sampling.runaway.get() {
             return Err(cause.clone());
+        }
+        if self.needs_parts {
+            turns.iter_mut().for_each(|turn| parts::wrap(&mut turn["content"]));
         }
         let mut context = self.usual_variables();
         context.insert("messages", Value::from(Serde(turns)));

@@ -10,13 +10,13 @@ use crate::format::{Framing, Grammar, ToolFormat, bare_call, named};
 use crate::model::Model;
 use crate::output::StrictTools;
 use crate::split::{Opening, Syntax, Types};
-use crate::template::{Rendering, Specials};
+use crate::template::{Rendered, Rendering, Specials};
 
 /// A constraint, and the job's field that asks for it.
 type Constrained = Option<(&'static str, Constraint)>;
 
 pub(super) struct Chat {
-    pub prompt: String,
+    pub prompt: Rendered,
     /// `None` if all of the output is text.
     pub syntax: Option<Syntax>,
     pub strict: StrictTools,
@@ -53,7 +53,7 @@ pub(super) fn chat(
     }
     let fallback = is_forced.then_some(&named::HERMES);
     let format = model.chat.parsers.tools().or(fallback).filter(|_| may_call);
-    let mut syntax = syntax(model, job, &prompt, format, &tools);
+    let mut syntax = syntax(model, job, &prompt.text, format, &tools);
     syntax.recipients &= choice != ToolChoice::None;
 
     let is_plain = format.is_none() && !syntax.channels && syntax.framing.markers.is_empty();
@@ -129,7 +129,7 @@ pub(super) fn render(
     job: &Job,
     opens_turn: bool,
     warnings: &mut Warnings,
-) -> Result<String, JobError> {
+) -> Result<Rendered, JobError> {
     let problem = "the model has no chat template: send a completion, or start the worker with \
                    --chat-template";
     let templates =

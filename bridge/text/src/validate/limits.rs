@@ -18,6 +18,11 @@ pub const MAX_BAD_WORDS: usize = 128;
 pub const MAX_BAD_WORD_TOKENS: usize = 1024;
 pub const MAX_BAD_WORD_BYTES: usize = 256;
 pub const MAX_CACHE_SALT_BYTES: usize = 1024;
+pub const MAX_IMAGES: usize = 256;
+pub const MAX_IMAGE_BYTES: usize = 20 << 20;
+pub const MAX_IMAGE_PIXELS: usize = 8192 * 8192;
+/// Of all of a job's images: as many as the most that it may have, in full HD.
+pub const MAX_PIXELS: usize = 1 << 29;
 pub const MAX_TOOLS: usize = 1024;
 /// More are counted and not listed.
 pub const MAX_WARNINGS: usize = 32;

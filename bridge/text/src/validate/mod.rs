@@ -4,6 +4,7 @@ mod chat;
 mod check;
 mod constraint;
 mod embedding;
+mod images;
 mod kinds;
 mod knobs;
 pub mod limits;
@@ -52,6 +53,7 @@ impl Model {
         check_identity(self, job)?;
         kinds::check_served(self, kind)?;
         unused::check(job, kind, &mut warnings)?;
+        images::check(self, job)?;
         let rules = rules(self, job, kind)?;
         let constraint = constraint::find(job)?;
         let sampling = sampling::sampling(self, job, &rules)?;
@@ -74,11 +76,11 @@ impl Checked {
         let Self { kind, rules, mut constraint, mut sampling, samples, max_tokens, mut warnings } =
             self;
         let capabilities = &model.engine.capabilities;
-        let (rendered, syntax, strict) = match kind {
+        let (rendered, images, syntax, strict) = match kind {
             JobKind::Completion | JobKind::Embedding => Default::default(),
             JobKind::Chat => {
                 let chat = chat::chat(model, job, &mut constraint, &mut warnings)?;
-                (Some(chat.prompt), chat.syntax, chat.strict)
+                (Some(chat.prompt.text), chat.prompt.images, chat.syntax, chat.strict)
             }
         };
         let constraint_field;
@@ -88,6 +90,7 @@ impl Checked {
         }
         let seeds = sampling::seeds(job.seed, samples, capabilities, &mut warnings);
         let prompts = prompts::prompts(model, job, max_tokens, &rules, samples, rendered)?;
+        sampling.images = images::read(model, job, &images, &prompts[0].ids)?;
         let mut plan = Plan {
             model: Arc::clone(model),
             prompts,
@@ -103,6 +106,7 @@ impl Checked {
             constraint_field,
             warnings: warnings.into_list(),
             earlier: Default::default(),
+            has_counted_images: Default::default(),
         };
         plan.earlier = resume::earlier(&plan, job.resume.as_deref().unwrap_or_default())?;
         Ok(plan)

@@ -7,7 +7,7 @@ use inferry_schemas::{
 
 use super::check::{Warnings, invalid};
 use super::limits::MAX_LIBRARY_BYTES;
-use super::{chat, check_identity, check_name, prompts, tools, unused};
+use super::{chat, check_identity, check_name, images, prompts, tools, unused};
 use crate::model::Model;
 use crate::output::decode;
 
@@ -26,7 +26,12 @@ impl Model {
             None if job.messages.is_some() => {
                 tools::tools(&job)?;
                 let opens_turn = add_generation_prompt.unwrap_or(true);
-                ("messages", chat::render(self, &job, opens_turn, &mut warnings)?)
+                images::check(self, &job)?;
+                let prompt = chat::render(self, &job, opens_turn, &mut warnings)?;
+                if !prompt.images.is_empty() {
+                    warnings.add("an image counts as its placeholder: only the engine expands it");
+                }
+                ("messages", prompt.text)
             }
             _ => return Err(invalid("prompt", "expected a string, or else a chat's `messages`")),
         };

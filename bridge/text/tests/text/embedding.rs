@@ -34,7 +34,7 @@ async fn word_piece_and_unigram_give_the_librarys_ids_and_read_them_back() {
             let query = Tokenize::from_json(json!({"prompt": text}).to_string().as_bytes());
             assert_eq!(model.tokenize(query.unwrap()).unwrap().tokens, expected.get_ids());
         }
-        let query = json!({"tokens": &*plan.first_prompt(), "skip_special_tokens": true});
+        let query = json!({"tokens": &*plan.generation(0).prompt, "skip_special_tokens": true});
         let query = Detokenize::from_json(query.to_string().as_bytes()).unwrap();
         assert_eq!(model.detokenize(&query).unwrap().prompt, read_back);
     }

@@ -1,8 +1,8 @@
 //! What a job's prompt starts with, read off its fields, so that only one worker tokenizes it.
 
-use inferry_affinity::{PrefixHasher, PrefixHashes};
+use inferry_affinity::{PrefixHasher, PrefixHashes, hash};
 use inferry_scheduler::MIN_PREFIX_BYTES;
-use inferry_schemas::{Content, Job, Message, PromptItem};
+use inferry_schemas::{Content, ImageUrl, Job, Message, PromptItem};
 
 /// `None` for a prompt that is too short to look for. With a `salt` it is like no other tenant's,
 /// or where it goes would tell whether that one had sent it.
@@ -26,10 +26,15 @@ fn write_message(message: &Message, hasher: &mut PrefixHasher) {
     hasher.write(message.role.as_bytes());
     match &message.content {
         Some(Content::Text(text)) => hasher.write(text.as_bytes()),
-        // Only the text, since clients move marks such as `cache_control` from turn to turn.
+        // Only text and images, since clients move marks such as `cache_control` from turn to turn.
         Some(Content::Parts(parts)) => {
-            let texts = parts.iter().filter_map(|part| part.get("text")?.as_str());
-            texts.for_each(|text| hasher.write(text.as_bytes()));
+            for part in parts {
+                if let Some(text) = part.get("text").and_then(|text| text.as_str()) {
+                    hasher.write(text.as_bytes());
+                } else if let Some(url) = ImageUrl::url_in(part) {
+                    hasher.write_image(hash(&[url.as_bytes()]));
+                }
+            }
         }
         _ => {}
     }

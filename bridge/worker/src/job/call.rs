@@ -60,7 +60,7 @@ impl Call {
             // It ended in an earlier attempt.
             return Ok(choice.usage());
         }
-        let (meter, mut cached) = (&self.reply.meter, 0);
+        let (meter, mut cached, mut image_tokens) = (&self.reply.meter, 0, 0);
         meter.note_call(&self.plan, self.index);
         let trace = meter.trace();
         let steps = generate(Generation { trace, ..self.plan.generation(self.index) });
@@ -84,6 +84,10 @@ impl Call {
                         meter.note_withheld(step.withheld_tokens);
                         self.reply.note_progress().await;
                     }
+                    if step.image_tokens > 0 && self.plan.claim_images() {
+                        meter.note_images(step.image_tokens.into());
+                        image_tokens = step.image_tokens;
+                    }
                     choice.accept(step)?;
                     note_cached(&choice);
                 }
@@ -102,7 +106,9 @@ impl Call {
             let _ = tokio::time::timeout(CLOSING_TIME, read_closing(steps, &mut choice)).await;
             note_cached(&choice);
         }
-        Ok(choice.usage())
+        let mut usage = choice.usage();
+        usage.prompt_tokens += u64::from(image_tokens);
+        Ok(usage)
     }
 
     /// Ends a choice whose job was cancelled before it had a slot.

@@ -89,7 +89,7 @@ impl Runner {
             false => GivesWay::Never,
         });
         let (began, choices) = (Instant::now(), plan.choice_count().max(1) as u64);
-        let prompt = prefix.map(|prefix| Box::new((prefix, plan.first_prompt())));
+        let prompt = prefix.zip(plan.first_prompt()).map(Box::new);
         let outcome = Choices::new(self, plan, aside, ticket, gives_way, watch).run(slot).await;
 
         prompt.into_iter().for_each(|it| self.placement.watch_cached(it.0, &it.1));

@@ -154,6 +154,10 @@ impl Meter {
         });
     }
 
+    pub fn note_images(&self, tokens: u64) {
+        lock(&self.state).bill(|account| account.note_input(tokens));
+    }
+
     /// The input's call has ended, and not in an error.
     pub fn note_embedded(&self, tokens: u64) {
         lock(&self.state).bill(|account| account.charge_prompts(tokens));

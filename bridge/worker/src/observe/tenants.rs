@@ -186,7 +186,8 @@ impl Account {
         }
     }
 
-    /// An embedding job pays for each input that it runs, so a retry pays only for the rest.
+    /// More for the engine to read: a chat's images, or one input of an embedding job, which on a
+    /// retry so pays only for the rest.
     pub fn note_input(&mut self, tokens: u64) {
         (self.has_called, self.unread) = (true, self.unread + tokens);
     }
