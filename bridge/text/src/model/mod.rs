@@ -240,7 +240,7 @@ impl Model {
         } else if self.image_id.is_none() {
             Some("the model's chat template places none".to_owned())
         } else {
-            (!images).then(|| format!("{engine} takes none: see Images in docs/engines.md"))
+            (!images).then(|| format!("{engine} takes none: see docs/images.md"))
         }
     }
 
