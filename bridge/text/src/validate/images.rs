@@ -1,7 +1,7 @@
 //! A chat's images: read from their `data:` URLs, checked, and matched to their placeholders.
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use base64::{Engine as _, alphabet};
 use imagesize::ImageType;
 use inferry_generation::Image;
 use inferry_schemas::{Content, ImageUrl, Job, JobError};
@@ -11,6 +11,11 @@ use super::check::{invalid, unsupported};
 use super::limits::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGES, MAX_PIXELS};
 use crate::model::Model;
 use crate::template::Place;
+
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
 
 /// The URL of each image in the job.
 fn urls(job: &Job) -> impl Iterator<Item = (Place, &str)> {
@@ -92,7 +97,7 @@ fn file(url: &str) -> Result<Vec<u8>, String> {
     // The `base64` command breaks its lines.
     let digits = Vec::from_iter(data.bytes().filter(|byte| !byte.is_ascii_whitespace()));
     let bytes =
-        STANDARD_PAD_INDIFFERENT.decode(digits).map_err(|it| format!("has broken base64: {it}"))?;
+        BASE64.decode(digits).map_err(|it| format!("has broken base64: {it}"))?;
     match bytes.len() {
         ..=MAX_IMAGE_BYTES => Ok(bytes),
         size => Err(format!("has {size} bytes, and an image may have {MAX_IMAGE_BYTES}")),

@@ -84,6 +84,7 @@ pub(super) fn sampling(model: &Model, job: &Job, rules: &Rules) -> Result<Sampli
         hidden_states: rules.hidden_states,
         cache_key: job.cache_key().map(str::to_owned),
         cache_salt: None,
+        images: Vec::new(),
     })
 }
 
