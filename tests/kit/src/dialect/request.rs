@@ -1,5 +1,7 @@
 use std::collections::BTreeMap;
 
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
 use inferry_engine::Protocol;
 use inferry_proto::{sglang_native, sglang_smg, trtllm, vllm_native, vllm_smg};
 use prost::Message;
@@ -34,6 +36,10 @@ fn shown(constraint: Option<impl std::fmt::Debug>) -> Option<String> {
     constraint.map(|constraint| format!("{constraint:?}"))
 }
 
+fn data_url(media_type: &str, bytes: &[u8]) -> String {
+    format!("data:{media_type};base64,{}", STANDARD.encode(bytes))
+}
+
 fn from_vllm_smg(request: vllm_smg::GenerateRequest) -> Value {
     let p = request.sampling_params.unwrap();
     // The sampled token takes one place in the list.
@@ -47,6 +53,7 @@ fn from_vllm_smg(request: vllm_smg::GenerateRequest) -> Value {
         "stop_token_ids": p.stop_token_ids, "ignore_eos": p.ignore_eos, "constraint": shown(p.constraint),
         "logprobs": alternatives(p.logprobs), "prompt_logprobs": alternatives(p.prompt_logprobs),
         "rank": request.data_parallel_rank,
+        "images": Vec::from_iter(request.media_refs.unwrap_or_default().items.into_iter().map(|it| it.url)),
         "handover": request.kv_transfer_params_json.map(|text| serde_json::from_str::<Value>(&text).unwrap()),
     })
 }
@@ -72,6 +79,7 @@ fn from_vllm_native(request: vllm_native::GenerateRequest) -> Value {
         "logprobs": r.output_logprobs.then(|| r.output_candidates.unwrap_or_default().top_n()),
         "prompt_logprobs": (r.prompt_logprobs && r.prompt_token_ids).then(|| r.prompt_candidates.unwrap_or_default().top_n()),
         "handover": handover, "cache_salt": cache_salt, "lora": request.lora_name,
+        "images": Vec::from_iter(request.media.iter().map(|it| data_url(&it.mime_type, &it.raw_bytes))),
         "allowed_token_ids": d.allowed_token_ids,
         "bad_words": Vec::from_iter(d.bad_words_token_ids.iter().map(|word| &word.ids)),
     })
@@ -98,6 +106,7 @@ fn from_sglang_native(request: sglang_native::GenerateRequest) -> Value {
     let flag = |flag: Option<sglang_native::OneBool>| flag.unwrap_or_default().one();
     let whole = |number: Option<sglang_native::OneInt>| number.unwrap_or_default().one();
     let logprobs = flag(request.return_logprob).then(|| whole(request.top_logprobs_num));
+    let images = request.image_data.and_then(|it| it.many).unwrap_or_default().items;
     let bootstrap = request.bootstrap_host.map(|host| {
         let [port, room] = [request.bootstrap_port, request.bootstrap_room]
             .map(|number| whole(number.unwrap().one));
@@ -112,7 +121,8 @@ fn from_sglang_native(request: sglang_native::GenerateRequest) -> Value {
         "stop_token_ids": p.stop_token_ids.unwrap_or_default().items, "ignore_eos": p.ignore_eos, "constraint": shown(p.constraint),
         "logprobs": logprobs, "prompt_logprobs": logprobs.filter(|_| whole(request.logprob_start_len) != -1),
         "hidden_states": flag(request.return_hidden_states), "bootstrap": bootstrap,
-        "cache_salt": request.cache_salt.map(|salt| salt.one),
+        "cache_salt": request.cache_salt.map(|salt| salt.one), "fills_context": p.use_remaining_context,
+        "images": Vec::from_iter(images.into_iter().map(|it| it.value.unwrap().source)),
     })
 }
 
@@ -135,5 +145,6 @@ fn from_trtllm(request: trtllm::GenerateRequest) -> Value {
         "stop_token_ids": request.stop_token_ids, "ignore_eos": request.ignore_eos,
         "constraint": guide.map(|guide| format!("{:?}({:?})", guide.guide_type(), guide.guide)),
         "logprobs": output.logprobs, "prompt_logprobs": output.prompt_logprobs, "bad_words": bad_words,
+        "images": Vec::from_iter(request.multimodal_input.unwrap_or_default().image_data.iter().map(|it| data_url("image/png", it))),
     })
 }

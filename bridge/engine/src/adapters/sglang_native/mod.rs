@@ -5,11 +5,11 @@ mod reader;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use inferry_generation::{Constraint, Generation, Sampling, Weights};
+use inferry_generation::{Constraint, Generation, Image, Sampling, Weights};
 use inferry_proto::sglang_native::sampling_params::Constraint as Wire;
 use inferry_proto::sglang_native::sglang_service_client::SglangServiceClient;
 use inferry_proto::sglang_native::{
-    Empty, GenerateRequest, IntList, Listener, OneBool, OneInt, OneOptionalInt, OneOptionalString,
+    Empty, GenerateRequest, IntList, Listener, MediaInput, MediaItem, MediaItems, OptionalMediaItem, OneBool, OneInt, OneOptionalInt, OneOptionalString,
     OneSamplingParams, OneString, OneTokenIds, SamplingParams, TokenIds,
 };
 use tokio::time::timeout;
@@ -80,8 +80,10 @@ impl Adapter for SglangNative {
     fn call(&self, generation: &Generation, part: Part, rank: usize) -> Steps {
         let (mut client, request) = (self.clients[rank].clone(), request(generation, part));
         let mut reader = Reader::new(generation.sampling.clone(), self.is_incremental);
-        let request = stream::traced(request, generation);
-        stream::steps(async move { client.generate(request).await }, move |item| reader.step(item))
+        let (request, expansion) = (stream::traced(request, generation), generation.expansion());
+        stream::steps(async move { client.generate(request).await }, move |item| {
+            reader.step(item, expansion)
+        })
     }
 
     async fn weights(&self) -> Result<Weights, EngineError> {
@@ -124,12 +126,16 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
         hidden_states,
         cache_key: _,
         ref cache_salt,
+        ref images,
     } = **sampling;
     // One switch and one count serve for the prompt and the answer.
     let logprobs = logprobs.max(prompt_logprobs);
     let stop_ids = sampling.stop_ids_beyond(&[]).into_iter().map(i64::from);
+    // SGLang refuses a limit past the context, and only it knows what room the images leave.
+    let is_open = !images.is_empty();
     let sampling_params = SamplingParams {
-        max_new_tokens: Some(max_tokens.into()),
+        max_new_tokens: (!is_open).then_some(max_tokens.into()),
+        use_remaining_context: is_open.then_some(true),
         stop_token_ids: Some(IntList { items: stop_ids.collect() }),
         temperature: Some(widen(temperature)),
         top_p: Some(widen(top_p)),
@@ -170,7 +176,14 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
         bootstrap_room: bootstrap.as_ref().map(|at| OneOptionalInt { one: whole(at.room.into()) }),
         bootstrap_host: bootstrap.map(|at| OneOptionalString { one: text(at.host) }),
         cache_salt: cache_salt.clone().and_then(text),
+        image_data: (!images.is_empty()).then(|| media(images)),
     }
+}
+
+fn media(images: &[Image]) -> MediaInput {
+    let item = |image: &Image| MediaItem { source: Some(image.data_url()) };
+    let items = images.iter().map(|image| OptionalMediaItem { value: Some(item(image)) });
+    MediaInput { many: Some(MediaItems { items: items.collect() }) }
 }
 
 /// The caller's 0.7 as 0.7, and not as 0.699999988.

@@ -32,9 +32,9 @@ impl Reader {
         }
     }
 
-    pub fn step(&mut self, item: StreamItem) -> Result<Step, EngineError> {
+    pub fn step(&mut self, item: StreamItem, expansion: impl Fn(u32) -> u32) -> Result<Step, EngineError> {
         match item.item {
-            Some(Item::Frame(frame)) => self.frame(frame),
+            Some(Item::Frame(frame)) => self.frame(frame, expansion),
             Some(Item::Error(error)) => {
                 let error = error.error.unwrap_or_default();
                 Err(EngineError::from_http(error.code, error.message))
@@ -43,8 +43,9 @@ impl Reader {
         }
     }
 
-    fn frame(&mut self, frame: Frame) -> Result<Step, EngineError> {
+    fn frame(&mut self, frame: Frame, expansion: impl Fn(u32) -> u32) -> Result<Step, EngineError> {
         let MetaInfo {
+            prompt_tokens,
             finish_reason,
             output_token_logprobs,
             input_token_logprobs,
@@ -78,7 +79,8 @@ impl Reader {
         if !self.is_incremental {
             self.tokens_read += tokens.len();
         }
-        Ok(Step { prompt, tokens, hidden_states, cached_tokens, finish, ..Step::default() })
+        let image_tokens = expansion(prompt_tokens);
+        Ok(Step { prompt, tokens, hidden_states, cached_tokens, image_tokens, finish, ..Step::default() })
     }
 
     /// SGLang 1.0.1 repeats these even when it is incremental, so the first one tells.
