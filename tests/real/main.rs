@@ -4,6 +4,7 @@
 
 mod embeddings;
 mod faults;
+mod images;
 
 use std::os::unix::process::ExitStatusExt;
 

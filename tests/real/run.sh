@@ -43,6 +43,8 @@ if [ -z "${IS_ISOLATED:-}" ]; then
   fetch model HuggingFaceTB/SmolLM2-135M-Instruct generation_config.json
   [[ $REAL_ENGINE != *-smg ]] || fetch embedder sentence-transformers/all-MiniLM-L6-v2 \
     {modules,sentence_bert_config,1_Pooling/config}.json
+  [ "$REAL_ENGINE" != vllm-smg ] || fetch seer HuggingFaceTB/SmolVLM-256M-Instruct \
+    {preprocessor_config,processor_config,chat_template,generation_config}.json
   cargo test --locked --workspace "${suites[@]}" --no-run
   # Mooncake listens on every address, so the split runs where there is only loopback. Needs root.
   [ "$REAL_ENGINE" != sglang-split ] || IS_ISOLATED=1 exec unshare --net "$0" "$REAL_ENGINE" "$@"
@@ -84,8 +86,8 @@ run_tests() { cargo test --locked --offline --workspace --no-fail-fast "${suites
 
 # Each of these groups of tests has a model of its own.
 status=0
-for group in text embeddings; do
-  if [ $group = text ]; then pick=(-vE '^embeddings::'); else pick=("^$group::"); fi
+for group in text embeddings images; do
+  if [ $group = text ]; then pick=(-vE '^(embeddings|images)::'); else pick=("^$group::"); fi
   mapfile -t names < <(run_tests --list "$@" 2>/dev/null | sed -n 's/: test$//p' | grep "${pick[@]}")
   [ ${#names[@]} -gt 0 ] || continue
   case $group/$REAL_ENGINE in
@@ -103,6 +105,10 @@ for group in text embeddings; do
       start embed-http 'startup complete'
       ;;
     embeddings/sglang-smg) start embed 'fired up' ;;
+    images/vllm-smg)
+      start see 'Server is ready'
+      start see-http 'startup complete'
+      ;;
     *) continue ;;
   esac
   flags=()

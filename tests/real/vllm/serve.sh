@@ -9,6 +9,9 @@ export SMG_VLLM_SERVICER_KV_EVENTS=0
 model=("$ENGINE_DIR/model" --served-model-name HuggingFaceTB/SmolLM2-135M-Instruct
   --max-model-len 512 --max-num-batched-tokens 512)
 [[ $1 != embed* ]] || model=("$ENGINE_DIR/embedder" --served-model-name sentence-transformers/all-MiniLM-L6-v2)
+# One tile for a picture, where the model would make 17, keeps a CPU's answers quick.
+[[ $1 != see* ]] || model=("$ENGINE_DIR/seer" --served-model-name HuggingFaceTB/SmolVLM-256M-Instruct
+  --max-model-len 512 --mm-processor-kwargs '{"size":{"longest_edge":512}}')
 
 case $1 in
   native)
@@ -22,7 +25,11 @@ case $1 in
     flags=(--grpc --port 51011 --kv-events-config "$events" --structured-outputs-config.backend xgrammar)
     ;;
   embed) flags=(--grpc --port 51011) ;;
-  embed-http) flags=(--port 51010) ;;
+  see)
+    export SMG_VLLM_MM_PROCESSOR=inprocess
+    flags=(--grpc --port 51011)
+    ;;
+  *-http) flags=(--port 51010) ;;
 esac
 exec vllm serve "${model[@]}" --host 127.0.0.1 --dtype float32 --max-num-seqs 16 \
   --kv-cache-memory-bytes 512M --gpu-memory-utilization 0.2 --enforce-eager "${flags[@]}"

@@ -17,10 +17,14 @@ pub struct Sampled {
     pub cached_tokens: u32,
 }
 
+/// What each image adds to the prompt.
+pub const IMAGE_TOKENS: u32 = 63;
+
 const LOGPROB: f32 = -4.0;
 
 struct Asked {
     prompt: Vec<u32>,
+    prompt_tokens: u32,
     logprobs: Option<usize>,
     prompt_logprobs: Option<usize>,
     hidden_states: bool,
@@ -40,8 +44,10 @@ impl Sampled {
     /// The messages with which this protocol answers that request, a token in each.
     pub fn messages(&self, protocol: Protocol, seen: &Seen) -> Vec<Vec<u8>> {
         let count = |field: &str| seen.0[field].as_u64().map(|count| count as usize);
+        let images = seen.0["images"].as_array().map_or(0, Vec::len) as u32;
         let asked = Asked {
             prompt: seen.prompt(),
+            prompt_tokens: seen.prompt().len() as u32 + images * IMAGE_TOKENS,
             logprobs: count("logprobs"),
             prompt_logprobs: count("prompt_logprobs"),
             hidden_states: seen.0["hidden_states"] == true,
@@ -69,6 +75,7 @@ impl Sampled {
         });
         let complete = Response::Complete(Complete {
             finish_reason: self.finish.to_owned(),
+            prompt_tokens: asked.prompt_tokens,
             cached_tokens: self.cached_tokens,
             kv_transfer_params_json: asked.hands_over.then(|| format!(r#"{{"{HANDOVER}":true}}"#)),
         });
@@ -120,7 +127,9 @@ impl Sampled {
                 .map(|at| if at == 0 { 0.0 } else { LOGPROB })
                 .collect(),
             candidate_tokens: vec![list(); asked.prompt.len()],
+            ..PromptInfo::default()
         });
+        let prompt_info = PromptInfo { num_prompt_tokens: asked.prompt_tokens, ..prompt_info };
         let output = |&id: &u32| Output {
             token_ids: vec![id],
             logprobs: asked.logprobs.iter().map(|_| LOGPROB).collect(),
@@ -165,6 +174,7 @@ impl Sampled {
         };
         let frame = |ids: &[u32], kind: Option<Kind>| {
             let meta_info = MetaInfo {
+                prompt_tokens: asked.prompt_tokens,
                 finish_reason: kind.map(|kind| FinishReason { kind: Some(kind) }),
                 output_token_logprobs: asked.logprobs.map(|_| entries(ids)),
                 input_token_logprobs: asked.prompt_logprobs.map(|_| entries(&asked.prompt)),
