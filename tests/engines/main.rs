@@ -6,6 +6,7 @@ mod caches;
 mod conformance;
 mod detection;
 mod guided;
+mod images;
 mod masks;
 mod pool;
 mod quirks;
@@ -75,7 +76,11 @@ struct Worker {
 impl Worker {
     /// Does not wait for it to be ready.
     async fn spawn(flags: &[&str]) -> Self {
-        let (bus, tokenizer) = (Bus::start().await, tokenizer());
+        Self::spawn_with(tokenizer(), flags).await
+    }
+
+    async fn spawn_with(tokenizer: tempfile::TempDir, flags: &[&str]) -> Self {
+        let bus = Bus::start().await;
         let common = [
             "worker",
             "--nats",

@@ -55,11 +55,7 @@ async fn vectors_equal_those_of_vllms_http_server() {
         json!({"input": long, "truncate_prompt_tokens": 9}),
     ] {
         job["model"] = MODEL.into();
-        let request = reqwest::Client::new().post(variable("REAL_HTTP") + "/v1/embeddings");
-        let request = request.header("content-type", "application/json").body(job.to_string());
-        let theirs = request.send().await.unwrap().bytes().await.unwrap();
-        let (ours, theirs) =
-            (fleet.embed(&job).await, serde_json::from_slice::<Value>(&theirs).unwrap());
+        let (ours, theirs) = (fleet.embed(&job).await, over_http("/v1/embeddings", &job).await);
         assert_eq!(
             ours["usage"]["prompt_tokens"], theirs["usage"]["prompt_tokens"],
             "{ours} {theirs}"
@@ -103,18 +99,7 @@ async fn the_largest_job_survives_the_killing_of_its_worker() {
     let client = Client::new(fleet.bus.nats.clone());
     let expected = client.embed(MODEL, TEXTS).await.unwrap();
     let job = Job::embedding(TEXTS.into_iter().cycle().take(2048));
-    let (mut frames, mut fold) = (client.stream(MODEL, &job).await.unwrap(), Fold::default());
-    let answer = loop {
-        let frame = frames.try_next().await.unwrap().unwrap();
-        if frame.seq == 100 {
-            fleet.worker.signal("KILL");
-            fleet.worker = worker_on(&fleet.bus).await;
-        }
-        if let Some(outcome) = fold.push(frame.event) {
-            break outcome.unwrap();
-        }
-    };
-    assert_eq!(frames.continuations(), 1);
+    let answer = fleet.through_a_kill(MODEL, &job, 100).await;
     let expected = Vec::from_iter(expected.into_iter().cycle().take(2048));
     assert_close(&vectors(&json!(answer.embeddings)), &expected);
 }

@@ -10,7 +10,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use futures_util::TryStreamExt;
 use inferry_client::Client;
-use inferry_schemas::{Event, Fold, Job, Message};
+use inferry_schemas::{Answer, Event, Fold, Job, Message};
 use inferry_testkit::vllm_http::{PLAIN, ask, assert_same_answer, rerun};
 use inferry_testkit::{Bus, Process, Recording};
 use serde_json::{Value, json};
@@ -45,12 +45,35 @@ impl Fleet {
         ask(&self.bus.nats, &job).await
     }
 
+    /// Kills the worker at that frame, and starts another.
+    async fn through_a_kill(&mut self, model: &str, job: &Job, seq: u64) -> Answer {
+        let client = Client::new(self.bus.nats.clone());
+        let (mut frames, mut fold) = (client.stream(model, job).await.unwrap(), Fold::default());
+        loop {
+            let frame = frames.try_next().await.unwrap().unwrap();
+            if frame.seq == seq {
+                self.worker.signal("KILL");
+                self.worker = worker_on(&self.bus).await;
+            }
+            if let Some(outcome) = fold.push(frame.event) {
+                assert_eq!(frames.continuations(), 1);
+                return outcome.unwrap();
+            }
+        }
+    }
+
     async fn text(&self, mut job: Value) -> String {
         job["messages"] = json!([{"role": "user", "content": "What is the capital of France?"}]);
         (job["temperature"], job["max_tokens"]) = (0.into(), 40.into());
         let result = self.ask(job).await;
         result["choices"][0]["text"].as_str().unwrap_or_else(|| panic!("{result}")).to_owned()
     }
+}
+
+async fn over_http(path: &str, body: &Value) -> Value {
+    let request = reqwest::Client::new().post(variable("REAL_HTTP") + path);
+    let request = request.header("content-type", "application/json").body(body.to_string());
+    serde_json::from_slice(&request.send().await.unwrap().bytes().await.unwrap()).unwrap()
 }
 
 fn list(value: &Value) -> &[Value] {

@@ -21,7 +21,8 @@ pub struct Generation {
 impl Generation {
     /// Gives the tokens that images have added to the prompt, from the engine's count of it.
     pub fn expansion(&self) -> impl Fn(u32) -> u32 + Copy + use<> {
-        let sent = if self.sampling.images.is_empty() { u32::MAX } else { self.prompt.len() as u32 };
+        let sent =
+            if self.sampling.images.is_empty() { u32::MAX } else { self.prompt.len() as u32 };
         move |counted| counted.saturating_sub(sent)
     }
 

@@ -97,3 +97,18 @@ fn printable(byte: u8) -> char {
     let moved_before = (0..byte).filter(|byte| !is_itself(byte)).count() as u32;
     if is_itself(&byte) { char::from(byte) } else { char::from_u32(256 + moved_before).unwrap() }
 }
+
+impl Toy {
+    /// The byte-level toy with `<image>`, which its template writes in users' turns only.
+    pub fn seeing() -> Self {
+        let mut toy = Self::byte_level(&[]).with_added(Self::FIRST, "<image>", true);
+        toy.config["chat_template"] = concat!(
+            "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}",
+            "{% else %}{% for part in m.content or [] %}",
+            "{{ '<image>' if part.type == 'image' and m.role == 'user' else part.text }}",
+            "{% endfor %}{% endif %}{% endfor %}",
+        )
+        .into();
+        toy
+    }
+}

@@ -6,8 +6,8 @@ use inferry_proto::trtllm::generate_response::Response;
 use inferry_proto::trtllm::guide::GuideType;
 use inferry_proto::trtllm::trtllm_service_client::TrtllmServiceClient;
 use inferry_proto::trtllm::{
-    Chunk, Complete, GenerateRequest, GenerateResponse, Guide, Images, OutputConfig, SamplingConfig,
-    TokenLogprob,
+    Chunk, Complete, GenerateRequest, GenerateResponse, Guide, Images, OutputConfig,
+    SamplingConfig, TokenLogprob,
 };
 use tonic::transport::Channel;
 

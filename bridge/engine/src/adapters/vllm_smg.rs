@@ -7,8 +7,8 @@ use inferry_proto::vllm_smg::media_ref::Modality;
 use inferry_proto::vllm_smg::sampling_params::Constraint as Wire;
 use inferry_proto::vllm_smg::vllm_engine_client::VllmEngineClient;
 use inferry_proto::vllm_smg::{
-    ChoiceConstraint, Chunk, Complete, EmbedRequest, GenerateRequest, GenerateResponse, MediaRef, MediaRefs,
-    SamplingParams,
+    ChoiceConstraint, Chunk, Complete, EmbedRequest, GenerateRequest, GenerateResponse, MediaRef,
+    MediaRefs, SamplingParams,
 };
 use tonic::transport::Channel;
 use tonic::{Status, Streaming};
@@ -179,7 +179,12 @@ fn list_length(count: u32) -> i32 {
     if count == 0 { 0 } else { (count + 1).min(MAX_LIST_LENGTH).cast_signed() }
 }
 
-fn step(response: GenerateResponse, asked: &Sampling, part: &Part, expansion: impl Fn(u32) -> u32) -> Result<Step, EngineError> {
+fn step(
+    response: GenerateResponse,
+    asked: &Sampling,
+    part: &Part,
+    expansion: impl Fn(u32) -> u32,
+) -> Result<Step, EngineError> {
     match response.response {
         Some(Response::Chunk(Chunk {
             token_ids,

@@ -185,7 +185,8 @@ impl TemplateFeatures {
             let has_both = shown(json!([one, two]))
                 .is_some_and(|prompt| texts.iter().all(|text| prompt.contains(text)));
             let has_image = shown(json!([parts::image((0, 0)), one])).is_some_and(|prompt| {
-                prompt.contains(texts[0]) && Some(prompt.len()) > shown(json!([one])).map(|it| it.len())
+                prompt.contains(texts[0])
+                    && Some(prompt.len()) > shown(json!([one])).map(|it| it.len())
             });
             self.roles_with_parts.extend(has_both.then_some(role));
             self.roles_with_images.extend(has_image.then_some(role));

@@ -90,7 +90,11 @@ fn content(
                 match role {
                     _ if features.roles_with_images.contains(&role) => return Ok(all.into()),
                     "tool" => moved.extend(all.extract_if(.., |part| parts::is_image(part))),
-                    _ => return Err(format!("has an image, which the template shows in no {role} turn")),
+                    _ => {
+                        return Err(format!(
+                            "has an image, which the template shows in no {role} turn"
+                        ));
+                    }
                 }
             }
             let is_list = all.len() > 1 && features.roles_with_parts.contains(&role);

@@ -143,7 +143,9 @@ impl ChatTemplate {
             outcome = self.run(context.clone());
         }
         let error = match outcome {
-            Ok(text) if continues => return Ok(Rendered { text: cut_at_end_of_message(&text)?, images }),
+            Ok(text) if continues => {
+                return Ok(Rendered { text: cut_at_end_of_message(&text)?, images });
+            }
             Ok(text) => return Ok(Rendered { text, images }),
             Err(error) => error,
         };

@@ -91,13 +91,13 @@ fn file(url: &str) -> Result<Vec<u8>, String> {
         let header = header.to_ascii_lowercase();
         header.starts_with("data:") && header.ends_with(";base64")
     };
-    let (_, data) = url.split_once(',').filter(|(header, _)| is_base64(header)).ok_or(
-        "must have a URL such as data:image/png;base64,…: a worker fetches nothing",
-    )?;
+    let (_, data) = url
+        .split_once(',')
+        .filter(|(header, _)| is_base64(header))
+        .ok_or("must have a URL such as data:image/png;base64,…: a worker fetches nothing")?;
     // The `base64` command breaks its lines.
     let digits = Vec::from_iter(data.bytes().filter(|byte| !byte.is_ascii_whitespace()));
-    let bytes =
-        BASE64.decode(digits).map_err(|it| format!("has broken base64: {it}"))?;
+    let bytes = BASE64.decode(digits).map_err(|it| format!("has broken base64: {it}"))?;
     match bytes.len() {
         ..=MAX_IMAGE_BYTES => Ok(bytes),
         size => Err(format!("has {size} bytes, and an image may have {MAX_IMAGE_BYTES}")),

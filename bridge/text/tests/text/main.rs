@@ -7,6 +7,7 @@ mod fitting;
 mod forcing;
 mod guides;
 mod harmony;
+mod images;
 mod learning;
 mod loading;
 mod near_misses;

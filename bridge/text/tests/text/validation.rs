@@ -104,7 +104,7 @@ fn a_bad_chat_is_refused() {
             (json!({"messages": null}), "messages", "at least one"),
             (json!({"messages": [{"role": "robot", "content": "x"}]}), "messages", "assistant"),
             (user(json!(null)), "messages", "needs content"),
-            (user(json!([{"type": "image_url", "image_url": {}}])), "messages", "only text"),
+            (user(json!([{"type": "image_url", "image_url": {}}])), "messages", "neither"),
             (user(json!("x".repeat(600))), "messages", "620 tokens and the context holds 512"),
             (json!({"prompt": "x"}), "prompt", "chat"),
             (json!({"echo": true}), "echo", "chat"),

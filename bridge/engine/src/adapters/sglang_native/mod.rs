@@ -9,8 +9,9 @@ use inferry_generation::{Constraint, Generation, Image, Sampling, Weights};
 use inferry_proto::sglang_native::sampling_params::Constraint as Wire;
 use inferry_proto::sglang_native::sglang_service_client::SglangServiceClient;
 use inferry_proto::sglang_native::{
-    Empty, GenerateRequest, IntList, Listener, MediaInput, MediaItem, MediaItems, OptionalMediaItem, OneBool, OneInt, OneOptionalInt, OneOptionalString,
-    OneSamplingParams, OneString, OneTokenIds, SamplingParams, TokenIds,
+    Empty, GenerateRequest, IntList, Listener, MediaInput, MediaItem, MediaItems, OneBool, OneInt,
+    OneOptionalInt, OneOptionalString, OneSamplingParams, OneString, OneTokenIds,
+    OptionalMediaItem, SamplingParams, TokenIds,
 };
 use tokio::time::timeout;
 use tonic::transport::Channel;
@@ -78,7 +79,9 @@ impl Adapter for SglangNative {
     }
 
     fn call(&self, generation: &Generation, part: Part, rank: usize) -> Steps {
-        let (mut client, request) = (self.clients[rank].clone(), request(generation, part));
+        let context = self.profile.info.context_length;
+        let (mut client, request) =
+            (self.clients[rank].clone(), request(generation, part, context));
         let mut reader = Reader::new(generation.sampling.clone(), self.is_incremental);
         let (request, expansion) = (stream::traced(request, generation), generation.expansion());
         stream::steps(async move { client.generate(request).await }, move |item| {
@@ -102,7 +105,7 @@ impl Adapter for SglangNative {
     }
 }
 
-fn request(generation: &Generation, part: Part) -> GenerateRequest {
+fn request(generation: &Generation, part: Part, context: u32) -> GenerateRequest {
     let Generation { ref prompt, max_tokens, min_tokens, seed, ref sampling, trace: _ } =
         *generation;
     let Sampling {
@@ -132,7 +135,7 @@ fn request(generation: &Generation, part: Part) -> GenerateRequest {
     let logprobs = logprobs.max(prompt_logprobs);
     let stop_ids = sampling.stop_ids_beyond(&[]).into_iter().map(i64::from);
     // SGLang refuses a limit past the context, and only it knows what room the images leave.
-    let is_open = !images.is_empty();
+    let is_open = !images.is_empty() && prompt.len() + max_tokens as usize >= context as usize;
     let sampling_params = SamplingParams {
         max_new_tokens: (!is_open).then_some(max_tokens.into()),
         use_remaining_context: is_open.then_some(true),

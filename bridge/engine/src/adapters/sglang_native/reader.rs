@@ -32,7 +32,11 @@ impl Reader {
         }
     }
 
-    pub fn step(&mut self, item: StreamItem, expansion: impl Fn(u32) -> u32) -> Result<Step, EngineError> {
+    pub fn step(
+        &mut self,
+        item: StreamItem,
+        expansion: impl Fn(u32) -> u32,
+    ) -> Result<Step, EngineError> {
         match item.item {
             Some(Item::Frame(frame)) => self.frame(frame, expansion),
             Some(Item::Error(error)) => {
@@ -80,7 +84,15 @@ impl Reader {
             self.tokens_read += tokens.len();
         }
         let image_tokens = expansion(prompt_tokens);
-        Ok(Step { prompt, tokens, hidden_states, cached_tokens, image_tokens, finish, ..Step::default() })
+        Ok(Step {
+            prompt,
+            tokens,
+            hidden_states,
+            cached_tokens,
+            image_tokens,
+            finish,
+            ..Step::default()
+        })
     }
 
     /// SGLang 1.0.1 repeats these even when it is incremental, so the first one tells.
