@@ -89,16 +89,7 @@ impl Toy {
         let files = [("tokenizer.json", &self.tokenizer), ("tokenizer_config.json", &self.config)];
         files.map(|(name, json)| (name.to_owned(), json.to_string().into_bytes())).into()
     }
-}
 
-/// The character that stands for a byte in a byte-level vocabulary.
-fn printable(byte: u8) -> char {
-    let is_itself = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
-    let moved_before = (0..byte).filter(|byte| !is_itself(byte)).count() as u32;
-    if is_itself(&byte) { char::from(byte) } else { char::from_u32(256 + moved_before).unwrap() }
-}
-
-impl Toy {
     /// The byte-level toy with `<image>`, which its template writes in users' turns only.
     pub fn seeing() -> Self {
         let mut toy = Self::byte_level(&[]).with_added(Self::FIRST, "<image>", true);
@@ -111,4 +102,11 @@ impl Toy {
         .into();
         toy
     }
+}
+
+/// The character that stands for a byte in a byte-level vocabulary.
+fn printable(byte: u8) -> char {
+    let is_itself = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
+    let moved_before = (0..byte).filter(|byte| !is_itself(byte)).count() as u32;
+    if is_itself(&byte) { char::from(byte) } else { char::from_u32(256 + moved_before).unwrap() }
 }

@@ -68,6 +68,7 @@ impl Sampled {
             let (output_logprobs, input_logprobs) = smg_logprobs(asked, at, id, with_sampled);
             Response::Chunk(Chunk {
                 token_ids: vec![id],
+                prompt_tokens: asked.prompt_tokens,
                 output_logprobs,
                 input_logprobs,
                 ..Chunk::default()
@@ -75,7 +76,6 @@ impl Sampled {
         });
         let complete = Response::Complete(Complete {
             finish_reason: self.finish.to_owned(),
-            prompt_tokens: asked.prompt_tokens,
             cached_tokens: self.cached_tokens,
             kv_transfer_params_json: asked.hands_over.then(|| format!(r#"{{"{HANDOVER}":true}}"#)),
         });

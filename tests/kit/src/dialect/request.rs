@@ -79,7 +79,7 @@ fn from_vllm_native(request: vllm_native::GenerateRequest) -> Value {
         "logprobs": r.output_logprobs.then(|| r.output_candidates.unwrap_or_default().top_n()),
         "prompt_logprobs": (r.prompt_logprobs && r.prompt_token_ids).then(|| r.prompt_candidates.unwrap_or_default().top_n()),
         "handover": handover, "cache_salt": cache_salt, "lora": request.lora_name,
-        "images": Vec::from_iter(request.media.iter().map(|it| data_url(&it.mime_type, &it.raw_bytes))),
+        "images": Vec::from_iter(request.media.iter().map(|it| data_url(&it.mime_type, it.raw_bytes()))),
         "allowed_token_ids": d.allowed_token_ids,
         "bad_words": Vec::from_iter(d.bad_words_token_ids.iter().map(|word| &word.ids)),
     })

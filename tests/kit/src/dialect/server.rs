@@ -97,7 +97,10 @@ impl Server {
                     vocab_size,
                     ..Default::default()
                 };
-                let server = vllm_smg::ServerInfo { data_parallel_size: self.ranks.cast_signed() };
+                let server = vllm_smg::ServerInfo {
+                    data_parallel_size: self.ranks.cast_signed(),
+                    mm_processor: "inprocess".into(),
+                };
                 Script::new(info).with("vllm.grpc.engine.VllmEngine/GetServerInfo", &server).with(
                     "vllm.grpc.engine.VllmEngine/HealthCheck",
                     &smg::Health { healthy, message: String::new() },
@@ -112,7 +115,11 @@ impl Server {
                 with_standard_health(Script::of("vllm.Inference/GenerateStream"))
                     .with(
                         "vllm.Control/GetModelInfo",
-                        &vllm_native::ModelInfo { served_model_name, model_id: model_path },
+                        &vllm_native::ModelInfo {
+                            served_model_name,
+                            model_id: model_path,
+                            supports_multimodal: true,
+                        },
                     )
                     .with("vllm.Control/IsPaused", &vllm_native::Paused { paused: self.is_paused })
                     .with(
