@@ -36,12 +36,12 @@ async fn every_call_of_an_answer_has_its_images_and_usage_counts_them_once() {
         let prompt = [&b"[user]".map(u32::from)[..], &[Toy::FIRST; 2]].concat();
         for _ in 0..2 {
             let open = engine.next_call().await;
-            assert_eq!(open.seen.0["images"], urls, "{protocol}");
+            assert_eq!(open.seen.0["images"], urls, "{protocol:?}");
             assert!(open.seen.prompt().starts_with(&prompt));
             open.answer(&[b'b'.into()], "stop", 0);
         }
         let told = if protocol == Protocol::Trtllm { 0 } else { 2 * IMAGE_TOKENS };
-        assert_eq!(last_frame(inbox).await["usage"]["prompt_tokens"], 8 + told, "{protocol}");
+        assert_eq!(last_frame(inbox).await["usage"]["prompt_tokens"], 8 + told, "{protocol:?}");
     }
 }
 

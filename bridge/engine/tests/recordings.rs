@@ -58,6 +58,7 @@ fn generation(folder: &str, recording: &Recording) -> Generation {
         .or(find(request, &["choices"]).map(read).map(Constraint::Choice))
         .or(find(request, &["json_object"]).map(|_| Constraint::JsonObject));
     let sampling = Sampling {
+        images: Vec::new(),
         temperature: read(&seen["temperature"]),
         top_p: 1.0,
         top_k: None,

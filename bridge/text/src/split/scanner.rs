@@ -170,7 +170,8 @@ impl<'a> Scanner<'a> {
                 Found::Undecided => break,
                 _ if end == Some(true) && self.phase == Phase::Key => rest.len(),
                 Found::Marker(length, action) if self.applies(action, &rest[length..]) => {
-                    if self.act(action, &rest[..length]) { length } else { 0 }
+                    let is_taken = self.act(action, &rest[..length]);
+                    if is_taken { length } else { 0 }
                 }
                 _ if end.is_some_and(|is_cut| self.is_cut_marker(rest, is_cut)) => rest.len(),
                 _ if self.read(character) => character.len_utf8(),

@@ -4,6 +4,6 @@ mod answer;
 mod request;
 mod server;
 
-pub use answer::{HANDOVER, Sampled};
+pub use answer::{HANDOVER, IMAGE_TOKENS, Sampled};
 pub use request::Seen;
 pub use server::{BOOTSTRAP_PORT, MODEL, Server};
