@@ -22,7 +22,7 @@ static MODELS: LazyLock<Vec<Arc<Model>>> = LazyLock::new(|| {
         ..ModelOptions::default()
     });
     let learnt = TEMPLATES.map(|source| load(under(source)).unwrap());
-    assert!(learnt.iter().all(|model| model.tool_parser() == "learnt"));
+    assert_eq!(learnt.each_ref().map(|model| model.tool_parser()), ["learnt"; 3]);
     named.map(|options| load(options).unwrap()).chain(learnt).collect()
 });
 

@@ -76,7 +76,7 @@ async fn a_bad_row_fails_alone_with_its_line_number() {
         (b"{\"custom_id\":\"old\",\"body\":\"caf\xe9\"}".to_vec(), json!("old"), "not UTF-8"),
         (with("", "custom_id", json!([1])), Value::Null, "custom_id: "),
         (with("get", "method", json!("GET")), json!("get"), "method: "),
-        (with("url", "url", json!("/v1/embeddings")), json!("url"), "url: "),
+        (with("url", "url", json!("/v1/moderations")), json!("url"), "url: "),
         (with("body", "body", json!("{}")), json!("body"), "body: "),
         (with("model", "body", json!({"prompt": "x"})), json!("model"), "body.model: "),
         (with("kind", "url", json!("/v1/chat/completions")), json!("kind"), "messages: "),

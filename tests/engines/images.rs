@@ -78,15 +78,10 @@ async fn affinity_tells_images_apart() {
         let inbox = worker.stream(&job).await;
         let calls = engines.iter().map(|engine| Box::pin(engine.next_call()));
         let (open, at, _) = futures_util::future::select_all(calls).await;
-        open.answer(&[b'b'.into()], "stop", 0);
-        last_frame(inbox).await;
-        at
+        open.begin(&[b'b'.into()]);
+        (at, open, inbox)
     };
-    let mut uses = [0; 2];
-    for shade in 0..24 {
-        let at = place(shade).await;
-        assert_eq!(place(shade).await, at);
-        uses[at] += 1;
-    }
-    assert!(!uses.contains(&0), "{uses:?}");
+    // The first call stays open, so only a match leads another to its engine.
+    let (first, same, other) = (place(1).await, place(1).await, place(2).await);
+    assert!(same.0 == first.0 && other.0 != first.0);
 }

@@ -126,7 +126,7 @@ async fn a_bad_request_is_a_400_that_names_its_field_streamed_or_not() {
         ),
         (item(json!({"type": "function_call_output", "output": ""})), "input[0].call_id", "string"),
         (json!({"instructions": []}), "instructions", "string"),
-        (json!({"messages": []}), "messages", "/v1/chat/completions"),
+        (json!({"messages": []}), "input", "/v1/chat/completions"),
         (json!({"n": 2}), "n", "/v1/chat/completions"),
         (json!({"max_output_tokens": 0}), "max_output_tokens", "at least 1"),
         (json!({"temperature": 9}), "temperature", "2"),

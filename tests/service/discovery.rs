@@ -20,7 +20,7 @@ async fn the_worker_is_a_nats_service() {
     let completions = &stats["endpoints"][1];
     assert_eq!((&completions["num_requests"], &completions["num_errors"]), (&json!(2), &json!(1)));
 
-    let served = json!({"model": MODEL, "worker": ping["id"], "fingerprint": ping["metadata"]["fingerprint"], "context_length": 4096});
+    let served = json!({"model": MODEL, "worker": ping["id"], "fingerprint": ping["metadata"]["fingerprint"], "context_length": 4096, "kinds": ["chat", "completion"]});
     assert_eq!(ask("llm.v1.models").await, served);
 }
 

@@ -64,8 +64,10 @@ fn refuse_what_no_response_holds(job: &mut Job) -> Result<(), JobError> {
             return Err(unsupported(name, advice));
         }
     }
+    if job.messages.is_some() {
+        return Err(unsupported("input", "holds the chat: `messages` is for /v1/chat/completions"));
+    }
     let fields = [
-        ("messages", job.messages.is_some()),
         ("n", job.n.is_some_and(|n| n != 1)),
         ("prompt_logprobs", job.prompt_logprobs.is_some()),
         ("return_token_ids", job.return_token_ids == Some(true)),

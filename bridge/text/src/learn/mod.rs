@@ -45,16 +45,21 @@ impl Learnt {
             reasoning: REASONING.first(),
             ..Parsers::default()
         };
-        let renders_calls = samples.one_call.is_some();
+        let told = MENTIONS.iter().find(|(marker, _)| mentions(marker));
+        // To print a call's JSON as the API has it, without the tags it asks for, shows no format.
+        let only_echoes = |call: &String| {
+            call.contains(r#""function": {"#) && told.is_some_and(|(it, _)| !call.contains(it))
+        };
+        let renders_calls = samples.one_call.as_ref().is_some_and(|call| !only_echoes(call));
         let has_channels = mentions(harmony::FINAL) && (!renders_calls || reads(&channels));
 
         let Derived { reasoning, framing, .. } = derived;
         let with = |dialects| Parsers { dialects, reasoning, framing };
-        let own_calls = derived.calls.filter(|&row| reads(&with(dialects([row]))));
+        let own_calls = derived.calls.filter(|&row| renders_calls && reads(&with(dialects([row]))));
         let mut names = tool_parser_names().into_iter().filter(|name| *name != harmony::NAME);
         let twin = match renders_calls {
             true => names.find(|name| reads(&with(named(name)))),
-            false => MENTIONS.iter().find(|(marker, _)| mentions(marker)).map(|(_, name)| *name),
+            false => told.map(|(_, name)| *name),
         };
         let others = CALLS.iter().filter(|row| Some(row.name) == twin).copied();
         // The named rows know what one sample can't show.

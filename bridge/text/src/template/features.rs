@@ -15,12 +15,13 @@ const VALUES: [&str; 2] = ["Probed_value", "Probed_other"];
 /// Renders messages. `None` if the template refuses them.
 pub(super) type Render<'a> = &'a dyn Fn(Vec<Value>) -> Option<String>;
 
-/// Where it has a system turn: first, after another that is first, and after an answer.
+/// Where it has a system turn: first, after another that is first, after a user's, and after an answer.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Places {
     pub first: bool,
     pub second: bool,
     pub later: bool,
+    pub after_answer: bool,
 }
 
 #[derive(Default)]
@@ -105,11 +106,12 @@ impl TemplateFeatures {
             places(&["system", "user"]),
             places(&["system", "system", other, "user"]),
             places(&["system", "user", "system", "assistant", "user", other]),
+            places(&["system", "user", "assistant", other, "system", "user"]),
         ];
-        let [first, second, later] = found.each_ref().map(Option::is_some);
-        self.shows_system = Places { first, second, later };
-        let [first, second, later] = found.map(|places| places.is_some_and(|it| it.is_sorted()));
-        self.keeps_system = Places { first, second, later };
+        let [first, second, later, after_answer] = found.each_ref().map(Option::is_some);
+        self.shows_system = Places { first, second, later, after_answer };
+        let [first, second, later, after_answer] = found.map(|places| places.is_some_and(|it| it.is_sorted()));
+        self.keeps_system = Places { first, second, later, after_answer };
         self.alternates = places(&["user"]).is_some() && places(&["user", "user"]).is_none();
     }
 

@@ -15,7 +15,10 @@ pub(super) fn fit(turns: Vec<Turn>, features: &TemplateFeatures) -> Vec<Turn> {
         let places = if must_stay { features.keeps_system } else { features.shows_system };
         let is_system = has_role(&turn, "system") || has_role(&turn, "developer");
         is_leading &= is_system && places.first;
-        let demotes = is_system && !is_leading && !(places.later && places.first);
+        let follows_answer =
+            kept.last().is_some_and(|last| has_role(last, "assistant") || has_role(last, "tool"));
+        let has_place = if follows_answer { places.after_answer } else { places.later };
+        let demotes = is_system && !is_leading && !(has_place && places.first);
         if demotes {
             turn.insert("role".to_owned(), "user".into());
         }

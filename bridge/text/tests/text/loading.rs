@@ -39,13 +39,13 @@ fn an_added_token_of_latin_letters_is_its_own_text() {
 
 #[test]
 fn an_unusable_file_is_named() {
-    let mut word_piece = Toy::byte_level(&[]);
-    word_piece.tokenizer["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true});
+    let mut speech = Toy::byte_level(&[]);
+    speech.tokenizer["decoder"] = json!({"type": "CTC", "pad_token": "<pad>", "word_delimiter_token": "|", "cleanup": true});
     let good = || Toy::byte_level(&[]).files();
     for (files, words) in [
         (Files::new(), "tokenizer.json: not found"),
         (with_file(good(), "tokenizer.json", "{"), "tokenizer.json"),
-        (word_piece.files(), "WordPiece"),
+        (speech.files(), "CTC"),
         (
             with_file(good(), "tokenizer_config.json", "{\n,"),
             "tokenizer_config.json: key must be a string at line 2",

@@ -113,6 +113,6 @@ fn text_parts_are_joined_by_the_template_if_it_can() {
         assert_eq!(prompt(json!([part("Hej")])), prompt(json!("Hej")), "{name}");
         assert_eq!(prompt(json!([part("a"), part("b")])), prompt(json!(joined)), "{name}");
         let error = prompt(json!([{"type": "image_url", "image_url": {"url": "x"}}])).unwrap_err();
-        assert!(error.code == 400 && error.message.contains("image_url"), "{error}");
+        assert!(error.code == 400 && error.message.contains("is an image"), "{error}");
     }
 }

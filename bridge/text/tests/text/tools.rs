@@ -48,7 +48,7 @@ fn tools_that_may_not_work_are_warned_of() {
         ("qwen2_5", json!({}), &[][..]),
         ("smollm2", json!({}), &["ignored by the model's chat template", "--tool-parser"]),
         ("gemma4", json!({}), &[]),
-        ("olmo3_think", json!({}), &["--tool-parser"]),
+        ("olmo3_think", json!({}), &["ignored", "--tool-parser"]),
         ("qwen2_5", strict, &[]),
         ("qwen2_5", json!({"regex": "a"}), &["none can be called"]),
     ] {
