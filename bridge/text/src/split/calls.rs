@@ -267,7 +267,9 @@ impl Scanner<'_> {
     /// Whether the output's last bytes are the start of a call's own framing.
     pub(super) fn is_cut_marker(&self, rest: &str, is_cut: bool) -> bool {
         let is_framing = match (self.phase, &self.format.body) {
-            (Phase::Start | Phase::Opened | Phase::Reasoning | Phase::Text, _) => false,
+            (Phase::Start | Phase::Opened | Phase::Reasoning | Phase::Text, _) => {
+ is_cut && self.after_marker && self.owed.iter().any(|it| it.starts_with(rest))
+}
             (Phase::Value, Body::Tags(tags)) => {
                 let mut closers = pieces(self.format.call[1]).chain([tags.value_close]);
                 is_cut || closers.any(|closer| rest.starts_with(closer.trim()))

@@ -19,6 +19,9 @@ pub(super) fn fit_arguments(
     warnings: &mut Warnings,
 ) -> Result<(), String> {
     for (at, call) in calls.iter_mut().enumerate() {
+        if let Some(call) = call.as_object_mut() {
+            call.entry("type").or_insert("function".into());
+        }
         let function = call.get_mut("function").and_then(Value::as_object_mut);
         let function = (function.filter(|it| it.get("name").is_some_and(Value::is_string)))
             .ok_or_else(|| format!("has no `function` with a `name` in its call {at}"))?;
