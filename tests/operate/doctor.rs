@@ -97,7 +97,10 @@ async fn with_nothing_up_it_still_checks_the_files() {
         (&[][..], ("skip", "tokenizer", "--tokenizer")),
         (&["--tokenizer", toy], ("ok", "template", "renders")),
         (&["--tokenizer", "/no/such"], ("FAIL", "tokenizer", "neither a folder")),
-        (&["--tokenizer", toy, "--chat-template", &broken], ("FAIL", "template", "unexpected end of block (line 1)")),
+        (
+            &["--tokenizer", toy, "--chat-template", &broken],
+            ("FAIL", "template", "unexpected end of block (line 1)"),
+        ),
         (&["--tokenizer", toy, "--chat-template", &refusing], ("FAIL", "template", "mend it")),
     ] {
         let outcome = doctor(&[&["--nats", &nats, "--engine", &engine], flags].concat()).await;

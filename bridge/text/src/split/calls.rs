@@ -268,8 +268,8 @@ impl Scanner<'_> {
     pub(super) fn is_cut_marker(&self, rest: &str, is_cut: bool) -> bool {
         let is_framing = match (self.phase, &self.format.body) {
             (Phase::Start | Phase::Opened | Phase::Reasoning | Phase::Text, _) => {
- is_cut && self.after_marker && self.owed.iter().any(|it| it.starts_with(rest))
-}
+                is_cut && self.after_marker && self.owed.iter().any(|it| it.starts_with(rest))
+            }
             (Phase::Value, Body::Tags(tags)) => {
                 let mut closers = pieces(self.format.call[1]).chain([tags.value_close]);
                 is_cut || closers.any(|closer| rest.starts_with(closer.trim()))

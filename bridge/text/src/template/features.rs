@@ -110,7 +110,8 @@ impl TemplateFeatures {
         ];
         let [first, second, later, after_answer] = found.each_ref().map(Option::is_some);
         self.shows_system = Places { first, second, later, after_answer };
-        let [first, second, later, after_answer] = found.map(|places| places.is_some_and(|it| it.is_sorted()));
+        let [first, second, later, after_answer] =
+            found.map(|places| places.is_some_and(|it| it.is_sorted()));
         self.keeps_system = Places { first, second, later, after_answer };
         self.alternates = places(&["user"]).is_some() && places(&["user", "user"]).is_none();
     }

@@ -40,7 +40,8 @@ fn an_added_token_of_latin_letters_is_its_own_text() {
 #[test]
 fn an_unusable_file_is_named() {
     let mut speech = Toy::byte_level(&[]);
-    speech.tokenizer["decoder"] = json!({"type": "CTC", "pad_token": "<pad>", "word_delimiter_token": "|", "cleanup": true});
+    speech.tokenizer["decoder"] =
+        json!({"type": "CTC", "pad_token": "<pad>", "word_delimiter_token": "|", "cleanup": true});
     let good = || Toy::byte_level(&[]).files();
     for (files, words) in [
         (Files::new(), "tokenizer.json: not found"),
