@@ -6,7 +6,7 @@ use super::common::{after, after_markers, atoms, before, between, split_end, spl
 use super::samples::Samples;
 use super::{body, keep, proof};
 use crate::format::named::{LEARNT, REASONING};
-use crate::format::{Framing, NAME, Parsers, ReasoningFormat, ToolFormat, has_tag, pieces};
+use crate::format::{Body, Framing, NAME, Parsers, ReasoningFormat, ToolFormat, has_tag, pieces};
 use crate::template::probe::{NAMES, TEXT, THOUGHT};
 
 #[derive(Default)]
@@ -95,7 +95,10 @@ impl Derived {
         let gap = samples.text_and_call.as_deref().and_then(|it| between(it, TEXT, NAMES[0]));
         let gap = gap.zip(self.calls).map(|(gap, row)| {
             let opener = [row.section[0], row.call[0]].concat();
-            split_end(gap, before(&opener, NAME).unwrap_or(&opener)).0
+            // A name within an object comes after the opener's end.
+            let object = gap.find('{').filter(|_| matches!(row.body, Body::Object(_)));
+            split_end(&gap[..object.unwrap_or(gap.len())], before(&opener, NAME).unwrap_or(&opener))
+                .0
         });
         let last = atoms(end).pop().map_or(0, |last| last.start);
         let others = [Some(close), gap, Some(until_any(&end[..last], turn_ends))];

@@ -180,6 +180,24 @@ fn a_format_that_fails_its_proof_is_warned_of_though_it_has_a_known_marker() {
 }
 
 #[test]
+fn text_in_markers_of_its_own_may_stand_before_a_call_in_an_object() {
+    let framed = "{% if m.content %}<|say|>{{ m.content }}<|/say|>{% endif %}";
+    for source in unknown_formats() {
+        let source = source.replace("{{ m.content }}", framed);
+        let model = load_with(&Toy::byte_level(&[]), &source, ModelOptions::default());
+        assert_eq!(outcome(&source, &model), Some(Outcome::Read), "{source}");
+    }
+}
+
+#[test]
+fn a_template_that_only_echoes_a_call_is_read_by_the_tags_that_it_asks_for() {
+    let source = "Call within <tool_call></tool_call>.".to_owned()
+        + &template(["", "{{ c | tojson }}", "", ""]);
+    let model = load_with(&Toy::byte_level(&[]), &source, ModelOptions::default());
+    assert_eq!(model.tool_parser(), "hermes");
+}
+
+#[test]
 fn reasoning_in_unknown_markers_is_learnt() {
     let source = unknown_formats()[0].replace(
         "{{ m.content }}",

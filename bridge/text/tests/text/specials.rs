@@ -86,8 +86,13 @@ fn spellings_anywhere_in_a_job_leave_its_special_ids_and_its_text_as_they_are() 
             let ids = prompt_ids(&model, &job);
             assert_eq!(specials(&ids), usual, "{name}: {job}");
 
-            let trusted =
-                prompt_ids(&model, &merged(job.clone(), &json!({"trust_special_tokens": true})));
+            let trusted = merged(job.clone(), &json!({"trust_special_tokens": true}));
+            // DeepSeek's template refuses its image token, which only a trusted job shows it.
+            if prompt(&model, &trusted).is_err_and(|it| it.message.contains("image special token"))
+            {
+                continue;
+            }
+            let trusted = prompt_ids(&model, &trusted);
             assert_eq!(decode(&ids), decode(&trusted), "{name}");
             assert_ne!(specials(&trusted), usual, "{name}: {job}");
         }
