@@ -88,7 +88,7 @@ fn messages_reach_the_template_in_the_shape_that_it_expects() {
     let call = |arguments| json!([{"function": {"name": "f", "arguments": arguments}}]);
     let rendered_call = |arguments| {
         format!(
-            r#"{{"role": "assistant", "content": "", "tool_calls": [{{"function": {{"name": "f", "arguments": {arguments}}}}}]}}"#
+            r#"{{"role": "assistant", "content": "", "tool_calls": [{{"function": {{"name": "f", "arguments": {arguments}}}, "type": "function"}}]}}"#
         )
     };
     let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
