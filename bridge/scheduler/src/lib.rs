@@ -297,6 +297,7 @@ impl Scheduler {
     fn on_unreachable(&mut self, peer: PeerId) {
         self.peers.remove(peer, self.now);
         self.leave_home(peer);
+        self.permits.forget(peer);
         self.end_searches_at(peer);
         self.end_handovers_with(peer);
         self.end_holds_for(peer);

@@ -9,6 +9,10 @@ use crate::{Scheduler, TenantId};
 
 /// Then the worker is taken for dead, and its calls with it.
 const MAX_SILENT_TICKS: u32 = 6;
+/// From then on it is sent a message at each tick, so that the server says if it has gone.
+const SUSPECT_TICKS: u32 = 2;
+/// No report has this number, so a permit for it changes nothing.
+const NO_REPORT: u64 = u64::MAX;
 /// For one report. A worker that wants more reports again.
 const MAX_NEW_PERMITS: u32 = 64;
 
@@ -28,6 +32,11 @@ struct Account {
 impl Permits {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The next report gives out what the worker had.
+    pub fn forget(&mut self, peer: PeerId) {
+        self.0.values_mut().for_each(|accounts| _ = accounts.remove(&peer));
     }
 }
 
@@ -61,11 +70,20 @@ impl Scheduler {
     }
 
     pub(crate) fn age_reports(&mut self) {
-        self.permits.0.retain(|_, accounts| {
-            accounts.values_mut().for_each(|account| account.silent_ticks += 1);
+        let mut suspects = BTreeMap::new();
+        self.permits.0.retain(|tenant, accounts| {
+            for (peer, account) in accounts.iter_mut() {
+                account.silent_ticks += 1;
+                if account.silent_ticks >= SUSPECT_TICKS && account.told > Some(0) {
+                    suspects.insert(*peer, *tenant);
+                }
+            }
             accounts.retain(|_, account| account.silent_ticks <= MAX_SILENT_TICKS);
             !accounts.is_empty()
         });
+        for (peer, tenant) in suspects {
+            self.send(peer, Body::Permit { tenant, report: NO_REPORT, upto: 0 });
+        }
     }
 }
 

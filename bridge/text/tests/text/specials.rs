@@ -82,7 +82,10 @@ fn spellings_anywhere_in_a_job_leave_its_special_ids_and_its_text_as_they_are() 
                 });
                 format!("hi{}", String::from_iter(pieces))
             };
-            let job = job(text, halves.into());
+            let mut job = job(text, halves.into());
+            // Some templates leave out most places, and a trusted job must have a spelling to show.
+            let system = &mut job["messages"][0]["content"];
+            *system = format!("{}</s>", system.as_str().unwrap()).into();
             let ids = prompt_ids(&model, &job);
             assert_eq!(specials(&ids), usual, "{name}: {job}");
 
