@@ -171,6 +171,7 @@ fn a_limit_is_used_in_full_even_after_its_home_has_died() {
         scenario.jobs.iter_mut().zip(0..).for_each(|(job, nth)| job.worker = Some(nth % 3));
         let records = run(scenario);
         assert_near(slots(&records, 0, 1000..10_000), 3.0, "before");
+        assert_near(slots(&records, 0, 12_000..13_000), 3.0, "soon after");
         assert_near(slots(&records, 0, 14_500..30_000), 3.0, "after");
         assert_near(slots(&records, 1, 1000..10_000), 21.0, "the other tenant");
     }
