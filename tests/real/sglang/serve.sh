@@ -21,7 +21,8 @@ case $1 in
     ;;
   embed)
     model=(--model-path "$ENGINE_DIR/embedder" --served-model-name sentence-transformers/all-MiniLM-L6-v2)
-    flags=(--smg-grpc-mode --port 51011 --is-embedding)
+    # The servicer's own warm-up has no token types, which kills a BERT model.
+    flags=(--smg-grpc-mode --port 51011 --is-embedding --skip-server-warmup)
     ;;
   prefill | decode)
     libraries=$ENGINE_DIR/libraries
