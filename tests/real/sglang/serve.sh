@@ -22,7 +22,8 @@ case $1 in
   embed)
     model=(--model-path "$ENGINE_DIR/embedder" --served-model-name sentence-transformers/all-MiniLM-L6-v2)
     # The servicer's own warm-up has no token types, which kills a BERT model.
-    flags=(--smg-grpc-mode --port 51011 --is-embedding --skip-server-warmup)
+    flags=(--smg-grpc-mode --port 51011 --is-embedding --skip-server-warmup
+      --disable-radix-cache --chunked-prefill-size -1)
     ;;
   prefill | decode)
     libraries=$ENGINE_DIR/libraries

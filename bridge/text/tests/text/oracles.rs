@@ -28,7 +28,7 @@ pub fn ask(task: &str, cases: &[Value]) -> Vec<Value> {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
-/// Chats that are already in the shape that templates expect, so both sides see the same.
+/// Chats in the shape that most templates expect. The last has an effort and the switches for it.
 fn jobs() -> Vec<Value> {
     let say = |role: &str, content: &str| json!({"role": role, "content": content});
     let user = say("user", " When is <high> tide? 🌊\n");
@@ -64,7 +64,16 @@ fn jobs() -> Vec<Value> {
         tool_chat(
             &json!({"messages": [user, two_calls, result("call00001"), result("call00002"), answer, user]}),
         ),
+        json!({"messages": [user], "reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": true, "thinking": true}}),
     ]
+}
+
+/// Fitting may only save a chat that the template refuses, or words that it would drop.
+fn saves(ours: &str, theirs: Option<&str>) -> bool {
+    let Some(theirs) = theirs else { return true };
+    let words = ["tide?", "Be brief", "qty", "pwd"];
+    let gains = words.map(|word| ours.matches(word).count().cmp(&theirs.matches(word).count()));
+    gains.iter().all(|it| it.is_ge()) && gains.iter().any(|it| it.is_gt())
 }
 
 #[test]
@@ -73,13 +82,17 @@ fn every_template_in_the_wheel_renders_as_in_transformers() {
     let jobs = jobs();
     let cases =
         Vec::from_iter(TEMPLATES.values().map(|source| json!({"template": source, "jobs": jobs})));
-    let (mut differences, mut rendered) = (Vec::new(), 0);
+    let (mut differences, mut equal, mut fitted) = (Vec::new(), 0, 0);
     for (name, prompts) in TEMPLATES.keys().zip(ask("render", &cases)) {
         let model = family(name);
         for (at, job) in jobs.iter().enumerate() {
             let (ours, theirs) = (prompt(&model, job), prompts[at].as_str());
-            rendered += usize::from(theirs.is_some());
-            if ours.as_deref().ok() != theirs {
+            let switched = job.get("reasoning_effort").and(prompts[jobs.len() - 1].as_str());
+            if ours.as_deref().ok() == theirs {
+                equal += usize::from(theirs.is_some());
+            } else if ours.as_deref().is_ok_and(|it| saves(it, theirs) || Some(it) == switched) {
+                fitted += 1;
+            } else {
                 let (ours, theirs) =
                     (ours.unwrap_or_else(|error| error.message), theirs.unwrap_or("refused"));
                 let same = ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count();
@@ -94,8 +107,8 @@ fn every_template_in_the_wheel_renders_as_in_transformers() {
             }
         }
     }
-    println!("{} templates, {rendered} prompts", TEMPLATES.len());
-    assert!(differences.is_empty() && rendered > 1000, "{}", differences.join("\n"));
+    println!("{} templates, {equal} prompts equal, {fitted} fitted", TEMPLATES.len());
+    assert!(differences.is_empty() && equal > 2000, "{}", differences.join("\n"));
 }
 
 #[test]
@@ -184,11 +197,22 @@ fn xgrammar_takes_the_calls_of_every_learnt_format() {
         let arguments = [json!({"path": "Åre, 3 m", "qty": 12}), json!({"qty": "many"})];
         for (arguments, fits) in arguments.into_iter().zip([true, false]) {
             let output = turn_with(&model, &[("cat", arguments)]).unwrap();
-            rows.push((name.clone(), json!({"tag": tag, "output": output.trim_end()}), fits));
+            let output = as_written(output.trim_end());
+            rows.push((name.clone(), json!({"tag": tag, "output": output}), fits));
         }
     }
     assert!(seen.len() > 20, "{seen:?}");
     assert_accepted(&rows);
+}
+
+/// A rendered turn, less what its model does not write and with what its template leaves out.
+fn as_written(turn: &str) -> String {
+    // Inkling's empty text, and the token at which Gemma's engine stops.
+    let turn = turn.trim_start_matches("<|content_text|><|end_message|><|message_model|>");
+    let turn = turn.trim_end_matches("<|tool_response>");
+    // DeepSeek's older templates close the calls only if there are several.
+    let is_open = turn.ends_with("<｜tool▁call▁end｜>");
+    [turn, if is_open { "<｜tool▁calls▁end｜>" } else { "" }].concat()
 }
 
 fn assert_accepted(rows: &[(impl Display, Value, bool)]) {
