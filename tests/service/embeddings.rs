@@ -246,3 +246,26 @@ async fn of_two_workers_that_missed_each_other_the_younger_stops() {
         assert_eq!(vectors, [vllm().vector(&enclosed("a"))]);
     }
 }
+
+#[tokio::test]
+async fn a_bert_model_that_a_job_could_kill_is_not_used() {
+    use inferry_proto::sglang_smg::{ModelInfo, ServerInfo};
+    use inferry_proto::{Struct, Value, value::Kind};
+
+    let bus = Bus::start().await;
+    let model = ModelInfo { architectures: vec!["XLMRobertaModel".into()], ..Default::default() };
+    for (name, kind) in [
+        ("disable_radix_cache", Kind::BoolValue(false)),
+        ("chunked_prefill_size", Kind::NumberValue(2048.0)),
+    ] {
+        let fields = [(name.to_owned(), Value { kind: Some(kind) })].into();
+        let server = ServerInfo { server_args: Some(Struct { fields }) };
+        let script = Embedder::new(Protocol::SglangSmg)
+            .script()
+            .with("sglang.grpc.scheduler.SglangScheduler/GetModelInfo", &model)
+            .with("sglang.grpc.scheduler.SglangScheduler/GetServerInfo", &server);
+        let engine = ScriptedEngine::start(script);
+        let mut worker = bus.spawn(INFERRY, &["worker", "--engine", &engine.url()]);
+        worker.logged("--disable-radix-cache --chunked-prefill-size -1").await;
+    }
+}

@@ -45,6 +45,15 @@ pub(crate) async fn connect(channel: Channel) -> Result<SglangSmg, EngineError> 
         _ => 0,
     };
     let skips_tokenizer = argument("skip_tokenizer_init") == Some(&Kind::BoolValue(true));
+    // These models take token types, and their scheduler dies if it computes a part of an input.
+    let is_bert = model.architectures.iter().any(|it| it.to_lowercase().contains("bert"));
+    let splits_inputs = argument("disable_radix_cache") == Some(&Kind::BoolValue(false))
+        || matches!(argument("chunked_prefill_size"), Some(Kind::NumberValue(1.0..)));
+    if is_bert && splits_inputs {
+        let advice = "start SGLang with --disable-radix-cache --chunked-prefill-size -1, without \
+                      which a job can kill a BERT model's engine";
+        return Err(EngineError::Failed(advice.to_owned()));
+    }
     let mut profile = Profile::new(Protocol::SglangSmg, model.max_req_input_len.into())?
         .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)
         .with_eos(&model.eos_token_ids)
