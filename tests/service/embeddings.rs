@@ -265,7 +265,8 @@ async fn a_bert_model_that_a_job_could_kill_is_not_used() {
             .with("sglang.grpc.scheduler.SglangScheduler/GetModelInfo", &model)
             .with("sglang.grpc.scheduler.SglangScheduler/GetServerInfo", &server);
         let engine = ScriptedEngine::start(script);
-        let mut worker = bus.spawn(INFERRY, &["worker", "--engine", &engine.url()]);
+        let flags = ["worker", "--nats", &bus.server.url(), "--engine", &engine.url()];
+        let mut worker = Process::spawn(INFERRY, &flags);
         worker.logged("--disable-radix-cache --chunked-prefill-size -1").await;
     }
 }
