@@ -23,7 +23,7 @@ case $1 in
     model=(--model-path "$ENGINE_DIR/embedder" --served-model-name sentence-transformers/all-MiniLM-L6-v2)
     # The servicer's own warm-up has no token types, which kills a BERT model.
     flags=(--smg-grpc-mode --port 51011 --is-embedding --skip-server-warmup
-      --disable-radix-cache --chunked-prefill-size -1)
+      --disable-radix-cache --chunked-prefill-size -1 --mem-fraction-static 0.5)
     ;;
   prefill | decode)
     libraries=$ENGINE_DIR/libraries

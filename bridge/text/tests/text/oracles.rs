@@ -207,8 +207,11 @@ fn xgrammar_takes_the_calls_of_every_learnt_format() {
 
 /// A rendered turn, less what its model does not write and with what its template leaves out.
 fn as_written(turn: &str) -> String {
-    // Inkling's empty text, and the token at which Gemma's engine stops.
-    let turn = turn.trim_start_matches("<|content_text|><|end_message|><|message_model|>");
+    // Inkling renders an empty text first, and ends a call as it does a text.
+    if let Some(call) = turn.strip_prefix("<|content_text|><|end_message|><|message_model|>") {
+        return format!("{call}<|end_message|>");
+    }
+    // Gemma's engine stops at this token.
     let turn = turn.trim_end_matches("<|tool_response>");
     // DeepSeek's older templates close the calls only if there are several.
     let is_open = turn.ends_with("<｜tool▁call▁end｜>");
