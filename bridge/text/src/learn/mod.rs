@@ -27,6 +27,8 @@ pub(crate) struct Learnt {
     own_reasoning: Option<&'static ReasoningFormat>,
     own_framing: Framing,
     pub renders_calls: bool,
+    /// The template writes calls too loosely to prove the format that they look like.
+    pub is_loose: bool,
 }
 
 impl Learnt {
@@ -76,7 +78,17 @@ impl Learnt {
         let is_channels = has_channels || twin == Some(harmony::NAME);
         let parsers =
             if is_channels { channels } else { with(dialects(first.into_iter().chain(others))) };
-        Self { parsers, own_calls, own_reasoning: reasoning, own_framing: framing, renders_calls }
+        let is_loose = renders_calls
+            && parsers.tools().is_some()
+            && !Proof::of_commas(&samples, &derived).holds(&parsers);
+        Self {
+            parsers,
+            own_calls,
+            own_reasoning: reasoning,
+            own_framing: framing,
+            renders_calls,
+            is_loose,
+        }
     }
 
     /// The formats under `--tool-parser` and `--reasoning-parser`.

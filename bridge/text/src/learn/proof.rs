@@ -65,6 +65,13 @@ impl<'a> Proof<'a> {
         Self { derived, turns: turns.into_iter().filter_map(render).collect() }
     }
 
+    /// A call that can't be read if its template leaves out quotes or commas.
+    pub fn of_commas(samples: &Samples, derived: &'a Derived) -> Self {
+        let calls = vec![(NAMES[0], arguments("one, two"))];
+        let turn = samples.render("", "", &calls).map(|turn| (turn, calls));
+        Self { derived, turns: Vec::from_iter(turn) }
+    }
+
     /// Whether the calls that went in come out, with no marker left over as text.
     pub fn holds(&self, parsers: &Parsers) -> bool {
         let Some(format) = parsers.tools().filter(|_| !self.turns.is_empty()) else { return false };

@@ -19,6 +19,8 @@ pub(crate) struct Chat {
     pub(super) overrides: Option<[&'static str; 2]>,
     pub(super) warnings: Vec<String>,
     pub(super) renders_calls: bool,
+    /// The format of calls is not fully proved, and no flag has confirmed it.
+    pub is_unconfirmed: bool,
 }
 
 /// What the model's files say of its chats.
@@ -81,6 +83,7 @@ impl Chat {
             overrides,
             warnings,
             renders_calls: learnt.renders_calls,
+            is_unconfirmed: learnt.is_loose && options.tool_parser.is_none(),
         })
     }
 
@@ -95,6 +98,7 @@ impl Chat {
         let Parsers { reasoning, framing, .. } = self.parsers;
         let origin = match (self.overrides, self.renders_calls) {
             (Some(_), _) => "with the flags",
+            _ if self.is_unconfirmed => "a guess, since the template leaves out quotes or commas",
             (None, true) => "proved on the template's own calls",
             (None, false) => "a guess, since the template renders no call",
         };

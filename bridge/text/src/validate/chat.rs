@@ -50,6 +50,11 @@ pub(super) fn chat(
             "`tools`: the model's format for calls is unknown, so a call that is not forced comes \
              back as text: start the worker with --tool-parser",
         );
+    } else if may_call && model.chat.is_unconfirmed {
+        warnings.add(
+            "`tools`: the chat template leaves quotes or commas out of calls, so their format is a \
+             guess: confirm it with the worker's --tool-parser",
+        );
     }
     let fallback = is_forced.then_some(&named::HERMES);
     let format = model.chat.parsers.tools().or(fallback).filter(|_| may_call);

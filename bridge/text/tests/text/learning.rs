@@ -198,6 +198,21 @@ fn a_template_that_only_echoes_a_call_is_read_by_the_tags_that_it_asks_for() {
 }
 
 #[test]
+fn python_without_quotes_is_read_with_a_warning_until_a_flag_confirms_it() {
+    let call = "{{ f.name }}({% for k, v in f.arguments | items %}{{ k }}={{ v }}\
+        {{ '' if loop.last else ', ' }}{% endfor %})";
+    let source = template(["[", call, ", ", "]"]);
+    for (tool_parser, warnings) in [(None, 1), (Some("pythonic".to_owned()), 0)] {
+        let options = ModelOptions { tool_parser, ..Default::default() };
+        let (model, job) =
+            (load_with(&Toy::byte_level(&[]), &source, options), tool_chat(&json!({})));
+        assert_eq!(plan(&model, &job).warnings().len(), warnings);
+        let found = summary(&read(&model, &job, r#"[cat(path="a, b")]"#));
+        assert_eq!(found[2], json!([["cat", {"path": "a, b"}]]));
+    }
+}
+
+#[test]
 fn reasoning_in_unknown_markers_is_learnt() {
     let source = unknown_formats()[0].replace(
         "{{ m.content }}",
