@@ -52,7 +52,9 @@ async fn the_context_outlives_a_lost_worker_and_a_move() {
     let _waiting = traced(&bus).stream(MODEL, &Job::completion("abc")).await.unwrap();
     port.shows(&[("jobs_waiting", 1)]).await;
     let third = Node::start(&bus, &[], &[]).await;
-    assert_eq!(context(&third.engine.next_call().await), [Some(PARENT), Some("acme=7")]);
+    // Held: a dropped call fails the job, which the client sends again, and which may move again.
+    let moved = third.engine.next_call().await;
+    assert_eq!(context(&moved), [Some(PARENT), Some("acme=7")]);
     port.shows(&[("moves_total", 1), ("jobs_waiting", 0), ("jobs_total", 0)]).await;
 }
 
