@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::value_parser;
-use inferry_gateway::{Config, Gateway, ImageHost, Images};
+use inferry_gateway::{BatchConfig, Config, Gateway, ImageHost, Images};
 use inferry_telemetry::Exporter;
 
+use crate::batch::seconds;
 use crate::bus::Bus;
 use crate::policy::PolicyFlag;
 use crate::signals::Signals;
@@ -34,6 +35,14 @@ pub struct Args {
     /// A host from which the gateway may fetch a request's images. Repeatable too [default: none]
     #[arg(long, env = "INFERRY_IMAGE_HOST", value_name = "HOST[:PORT]", value_delimiter = ',')]
     image_host: Vec<ImageHost>,
+    /// How long an uploaded file is kept, and a batch that has ended
+    #[arg(long, env = "INFERRY_BATCH_RETENTION", value_name = "TIME", default_value = "30d")]
+    #[arg(value_parser = seconds)]
+    batch_retention: u64,
+    /// How many servers of a NATS cluster keep a copy of each file and batch
+    #[arg(long, env = "INFERRY_BATCH_REPLICAS", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u8).range(1..=5))]
+    batch_replicas: u8,
     /// How long a client may take to send a request's head or body, or to read on
     #[arg(long, env = "INFERRY_CLIENT_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -68,6 +77,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         policy,
         cors_origins: args.cors_origin,
         images,
+        batches: BatchConfig {
+            subjects: args.bus.subjects.clone(),
+            jetstream: args.bus.jetstream()?,
+            retention_seconds: args.batch_retention,
+            replicas: args.batch_replicas,
+        },
         client_timeout: Duration::from_secs(args.client_timeout.into()),
         drain_timeout: Duration::from_secs(args.drain_timeout.into()),
     });

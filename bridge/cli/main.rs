@@ -2,7 +2,6 @@
 
 mod ask;
 mod batch;
-mod batch_report;
 mod bus;
 #[cfg(feature = "demo")]
 mod demo;

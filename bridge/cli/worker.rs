@@ -147,6 +147,7 @@ async fn start(
 
     let config = Config {
         subjects: args.bus.subjects.clone(),
+        jetstream: args.bus.jetstream()?,
         max_concurrency: args.max_concurrency,
         max_queue: args.max_queue,
         engine_timeout: Duration::from_secs(args.engine_timeout),

@@ -45,6 +45,12 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
             seccompProfile: { type: RuntimeDefault }
+          # An uploaded file is read here when its batch starts.
+          volumeMounts:
+            - { name: tmp, mountPath: /tmp }
+      volumes:
+        - name: tmp
+          emptyDir: { sizeLimit: 3Gi }
 ---
 apiVersion: v1
 kind: Service

@@ -44,6 +44,12 @@ pub struct ServedModel {
     /// The kinds of job that it serves, as in their subjects. An older worker lists none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kinds: Vec<String>,
+    /// The newest format of batches that it reads. An older worker names none, and reads version 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch_format: Option<u32>,
+    /// Why it takes no batch rows, if it can't.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch_obstacle: Option<String>,
 }
 
 impl ServedModel {

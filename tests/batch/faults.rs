@@ -99,16 +99,19 @@ async fn a_full_store_is_a_clear_error_that_loses_nothing() {
     let run = [&RUN[..], &["--if-unserved", "wait"]].concat();
     site.batch(&run).await.exits(1).says("store is full");
 
+    site.batch(&["delete", site.list().await[0]["id"].as_str().unwrap()]).await.exits(0);
+
     // The rows fit now, and not all their results.
     let site = site.restart(&limited("50KB")).await;
-    let _worker = site.worker(&engine.url(), &["--max-concurrency", "4"]).await;
-    site.batch(&run).await.exits(1).says("store is full");
-    let batch = site.list().await.remove(0);
-    site.batch(&["status", batch["id"].as_str().unwrap()]).await.exits(0).says("store is full");
+    let id = &site.submit(&["in.jsonl", "--if-unserved", "wait"]).await;
+    let mut worker = site.worker(&engine.url(), &["--max-concurrency", "4"]).await;
+    worker.logged("holding a row").await;
+    site.batch(&["status", id]).await.exits(0).says("store is full");
+    site.batch(&["results", id, "--wait", "-o", "out.jsonl"]).await.exits(1).says("store is full");
     assert!(!site.path("out.jsonl").exists());
 
     let site = site.restart(JETSTREAM).await;
-    site.batch(&run).await.exits(0);
+    site.batch(&["results", id, "--wait", "-o", "out.jsonl"]).await.exits(0);
     assert_whole(&site);
     assert_eq!(engine.calls().opened, 100);
 }

@@ -88,7 +88,7 @@ async fn a_bad_row_fails_alone_with_its_line_number() {
     let lines = [vec![good("first")], lines, vec![good("last")]].concat();
     std::fs::write(site.path("in.jsonl"), lines.join(&b'\n')).unwrap();
 
-    site.batch(&["run", "in.jsonl", "--check"]).await.exits(SOME_FAILED).says("13 rows, 8 bad");
+    site.batch(&["run", "in.jsonl", "--check"]).await.exits(SOME_FAILED).says("13 rows, 11 bad");
     site.batch(&RUN).await.exits(SOME_FAILED).says("bad row: line 2: ").says("11 failed");
     let output = site.read("out.jsonl");
     assert_eq!(statuses(&output), json!([vec![200], vec![400; 11], vec![200]].concat()));
@@ -118,10 +118,11 @@ async fn a_file_is_the_same_batch_however_it_was_saved() {
         zipper.finish().unwrap()
     };
     let (head, tail) = clean.as_bytes().split_at(50);
-    let saved: [Vec<u8>; 8] = [
+    let saved: [Vec<u8>; 9] = [
         clean.trim_end().into(),
         format!("\u{feff}{clean}").into(),
         clean.replace('\n', "\r\n").into(),
+        clean.replace('\n', "\r").into(),
         format!("\n{}", clean.replace('\n', "\n \t\n")).into(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),

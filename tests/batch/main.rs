@@ -2,13 +2,18 @@
 
 #![cfg(test)]
 
+mod api;
 mod commands;
 mod embeddings;
 mod faults;
 mod files;
 mod format;
+mod hosting;
+mod mending;
 mod resuming;
+mod scale;
 mod sharing;
+mod tables;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -44,7 +44,6 @@ async fn another_input_another_output_or_restart_is_a_new_batch() {
     assert_eq!((engine.calls().opened, site.list().await.len()), (6, 2));
 
     site.write("in.jsonl", rows("s", 3));
-    site.batch(&[&RUN[..], &["--retry-failed"]].concat()).await.exits(1).says("has changed");
     site.batch(&RUN).await.exits(0).says("The input has changed");
     assert_whole(&site);
 }

@@ -5,10 +5,12 @@ use std::fs::{File, TryLockError};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use inferry_store::{BatchId, VERSION};
+use inferry_store::BatchId;
 use serde_json::{Value, json};
 
 use crate::{Error, Output};
+
+const VERSION: u64 = 1;
 
 pub(crate) struct Bookmark {
     path: PathBuf,
@@ -28,7 +30,7 @@ impl Bookmark {
             return Err(Error::Busy(output.path.clone()));
         }
         let kept: Value = serde_json::from_reader(&file).unwrap_or_default();
-        if kept["version"].as_u64() > Some(VERSION.into()) {
+        if kept["version"].as_u64() > Some(VERSION) {
             return Err(Error::NewerBookmark(path));
         }
         let batch = kept["batch"].as_str().and_then(|id| id.parse().ok());

@@ -20,6 +20,24 @@ pub enum Error {
          with `jq -c '.[]'`"
     )]
     Array,
+    #[error("the input unpacks to more than {0} bytes: unpack it first, or split it")]
+    TooLarge(u64),
+    #[error("the input is a table, whose rows name no model: add --model NAME")]
+    NeedsModel,
+    #[error("the input is a spreadsheet or an archive: save it as CSV, or unpack it")]
+    Zip,
+    #[error("the input has no column {wanted:?}: set {flag} to one of {found:?}")]
+    NoColumn { flag: &'static str, wanted: String, found: Vec<String> },
+    #[error("the input has more than one column {0:?}: rename all but one")]
+    RepeatedColumn(String),
+    #[error("the column {0:?} holds lists or records: choose one that holds text")]
+    NestedColumn(String),
+    #[error(
+        "line {0}: a quote is never closed, or the row is too long. Inside a cell, a quote is written twice"
+    )]
+    OpenQuote(u64),
+    #[error("the input is no Parquet file that can be read: {0}")]
+    Parquet(String),
     #[error("line {second} repeats the custom_id {id} of line {first}: each row needs its own")]
     RepeatedId { id: String, first: u32, second: u32 },
     #[error("the output {0:?} is the input: give --output another name")]
@@ -32,7 +50,8 @@ pub enum Error {
     NewerBookmark(PathBuf),
     #[error(
         "the input has changed since batch {0} was started for this output. Put the old input back \
-         to go on, add --restart to discard that batch, or name another --output"
+         to go on, add --retry-failed to keep the results of the rows that are the same, add \
+         --restart to discard that batch, or name another --output"
     )]
     Changed(BatchId),
     #[error(
@@ -50,6 +69,16 @@ pub enum Error {
          the rest"
     )]
     Unfinished { finished: u64, rows: u64 },
+    #[error(
+        "results of batch {0} are no longer in the store: `inferry batch run` has moved them to its \
+         output to make room, or their files were deleted. --partial writes those that are left"
+    )]
+    Purged(BatchId),
+    #[error(
+        "no row succeeded, so {path:?}, which has good rows, is left as it was. `inferry batch \
+         results {batch}` shows each row's error"
+    )]
+    NothingSucceeded { path: PathBuf, batch: BatchId },
 }
 
 impl Error {

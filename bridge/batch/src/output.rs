@@ -6,10 +6,10 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use inferry_store::{BatchId, Outcome, line};
+use inferry_store::line::{self, Identity};
 
 use crate::Error;
-use crate::lines::lines;
+use crate::lines::{lines, text};
 
 /// More than any result.
 const MAX_LINE_BYTES: usize = 1 << 30;
@@ -18,14 +18,6 @@ pub struct Output {
     pub(crate) path: PathBuf,
     /// False for standard output, a pipe or a device, which must be written and not replaced.
     is_file: bool,
-}
-
-/// A line that an earlier run wrote.
-pub(crate) struct Earlier {
-    pub batch: BatchId,
-    pub row: u64,
-    pub outcome: Outcome,
-    pub line: Vec<u8>,
 }
 
 impl Output {
@@ -74,9 +66,17 @@ impl Output {
         }
     }
 
-    /// The file as it is now, if there is one.
-    pub(crate) fn existing(&self) -> Option<File> {
-        File::open(self.path()?).ok()
+    /// The file's lines as they are now, for as long as they are lines of a batch's output.
+    pub(crate) fn lines(&self) -> impl Iterator<Item = (Identity, Vec<u8>)> + use<> {
+        let text = self.path().and_then(|path| text(File::open(path).ok()?).ok());
+        text.into_iter().flat_map(|text| lines(text, MAX_LINE_BYTES)).map_while(|line| {
+            let (_, line) = line.ok()?;
+            Some((line::identify(&line)?, line))
+        })
+    }
+
+    pub(crate) fn good_lines(&self) -> impl Iterator<Item = (Identity, Vec<u8>)> + use<> {
+        self.lines().filter(|(identity, _)| !identity.outcome.is_failure())
     }
 
     pub(crate) fn writer(&self) -> Result<Writer<'_>, Error> {
@@ -93,17 +93,8 @@ impl Output {
         if let Some(Ok(old)) = self.path().map(Path::metadata) {
             let _ = file.set_permissions(old.permissions());
         }
-        Ok(Writer { output: self, file: BufWriter::new(file), draft, last_row: None })
+        Ok(Writer { output: self, file: BufWriter::new(file), draft })
     }
-}
-
-/// The lines of `file`, for as long as they are lines of a batch's output.
-pub(crate) fn earlier_lines(file: &File) -> impl Iterator<Item = Earlier> {
-    lines(file, MAX_LINE_BYTES).into_iter().flatten().map_while(|line| {
-        let (_, line) = line.ok()?;
-        let (batch, row, outcome) = line::identify(&line)?;
-        Some(Earlier { batch, row, outcome, line })
-    })
 }
 
 /// Dropping it before [`Self::finish`] leaves the output as it was.
@@ -111,22 +102,24 @@ pub(crate) struct Writer<'a> {
     output: &'a Output,
     file: BufWriter<File>,
     draft: Option<PathBuf>,
-    /// Where writing goes on after NATS was away.
-    pub last_row: Option<u64>,
 }
 
 impl Writer<'_> {
-    pub fn write(&mut self, row: u64, line: &[u8]) -> Result<(), Error> {
-        self.last_row = Some(row);
+    pub fn write(&mut self, line: &[u8]) -> Result<(), Error> {
         let written = self.file.write_all(line).and_then(|()| self.file.write_all(b"\n"));
         written.map_err(Error::file("write", &self.output.path))
     }
 
-    pub fn finish(mut self) -> Result<(), Error> {
+    /// What the output held is copied to `previous`, if that is given.
+    pub fn finish(mut self, previous: Option<&Path>) -> Result<(), Error> {
         let failed = Error::file("write", &self.output.path);
         self.file.flush().map_err(&failed)?;
         if let Some(draft) = &self.draft {
             self.file.get_ref().sync_all().map_err(&failed)?;
+            if let Some(previous) = previous {
+                std::fs::copy(&self.output.path, previous)
+                    .map_err(Error::file("write", previous))?;
+            }
             std::fs::rename(draft, &self.output.path).map_err(&failed)?;
             self.draft = None;
         }

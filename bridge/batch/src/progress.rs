@@ -36,6 +36,11 @@ impl Progress {
         Self { bar, write_line, seen }
     }
 
+    /// For work that nobody watches.
+    pub(crate) fn silent() -> Self {
+        Self { bar: ProgressBar::hidden(), ..Self::new(|_| {}) }
+    }
+
     pub fn note(&self, text: &str) {
         self.bar.suspend(|| (self.write_line)(text));
     }

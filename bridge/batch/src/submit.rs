@@ -1,20 +1,18 @@
-//! Puts into the store whatever it lacks of an input.
+//! Making a batch for an input, or finding the one that it has.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 
-use bytes::Bytes;
 use inferry_client::Client;
-use inferry_schemas::Tenant;
-use inferry_store::line::{Request, Response};
-use inferry_store::{Batch, BatchId, Info, Ledger, Manifest, Row, State, Store};
+use inferry_schemas::{JobError, ServedModel, Tenant};
+use inferry_store::{BatchId, Info, Ledger, Manifest, Store, VERSION};
 
-use crate::output::earlier_lines;
-use crate::transfer::in_order;
+use crate::queue::{Plan, queue};
 use crate::{Error, Input, Progress};
 
 const MODELS_SHOWN: usize = 5;
 const NAME_CHARS: usize = 100;
+/// A guess of what a row's result takes in the store.
+const RESULT_BYTES: u64 = 4096;
 
 /// What to do with rows for a model that no worker serves.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,87 +39,72 @@ pub struct Submission<'a> {
     pub progress: &'a Progress,
 }
 
-/// What stays the same however often queueing starts again.
-#[derive(Default)]
-pub(crate) struct Plan {
-    /// Models whose rows fail at once.
-    refused: BTreeSet<String>,
-    /// About unserved models, to be said if any row turns out to wait.
-    complaint: Option<String>,
-    /// The round in which failed rows run again.
-    retry_round: Option<u32>,
-    /// An earlier output, for the results that the store no longer has.
-    pub earlier: Option<File>,
-    /// The store lost results that it had confirmed, so queued rows must be queued again.
-    pub requeue: bool,
-}
-
 impl Submission<'_> {
     /// Queues the batch and leaves it to the workers.
     pub async fn submit(&self, name: &str) -> Result<BatchId, Error> {
         // The same file from another tenant is another batch.
-        let name = self.tenant().map_or(name.to_owned(), |tenant| format!("{name}\0{tenant}"));
+        let name = self.manifest().tenant.map_or(name.to_owned(), |it| format!("{name}\0{it}"));
         let id = BatchId::of(&self.input.digest, name.as_bytes());
-        let found = self.store.find(&id).await?;
-        let mut plan = self.plan(found.is_none()).await?;
-        self.open(&id, found).await?;
-        self.progress.patiently(async || self.queue(&id, &mut plan).await).await?;
+        let (found, served) = (self.store.find(&id).await?, self.client.models().await?);
+        let mut plan = self.plan(&served, found.is_none())?;
+        self.open(&id, found, &served).await?;
+        fill(self.store, &id, self.input, &mut plan, self.progress).await?;
         Ok(id)
     }
 
-    /// As a manifest has it.
-    fn tenant(&self) -> Option<String> {
-        self.options.tenant.as_ref().filter(|it| !it.is_default()).map(Tenant::to_string)
+    fn manifest(&self) -> Manifest {
+        Manifest::of_tenant(&self.options.tenant.clone().unwrap_or_default())
     }
 
-    pub(crate) async fn plan(&self, is_new: bool) -> Result<Plan, Error> {
-        let Some((models, complaint)) = self.unserved().await? else { return Ok(Plan::default()) };
+    pub(crate) fn plan(&self, served: &[ServedModel], is_new: bool) -> Result<Plan, Error> {
+        let mut plan = Plan { retries_failed: self.options.retry_failed, ..Plan::default() };
+        let missing = Vec::from_iter(unserved(self.input, served));
+        let shown = missing.iter().take(MODELS_SHOWN);
+        let shown = Vec::from_iter(shown.map(|(model, line)| format!("{model:?} (line {line})")));
+        let complaint = nobody_serves(&shown.join(" or "), served);
         match self.options.unserved {
+            _ if missing.is_empty() => {}
             // A batch that is under way may have no more rows for that model.
-            Unserved::Stop if is_new || self.options.retry_failed => {
-                Err(Error::Unserved(complaint))
-            }
+            Unserved::Stop if !is_new && !self.options.retry_failed => {}
+            Unserved::Stop => return Err(Error::Unserved(complaint)),
             Unserved::Fail => {
                 self.progress.note(&format!("warning: {complaint}. Those rows fail."));
-                Ok(Plan { refused: models, ..Plan::default() })
+                plan.refusals.extend(missing.iter().map(|(it, _)| (it.clone(), no_such_model(it))));
             }
-            _ => Ok(Plan { complaint: Some(complaint), ..Plan::default() }),
+            Unserved::Wait => {
+                self.progress
+                    .note(&format!("warning: {complaint}. Its rows wait for `inferry worker`."));
+            }
         }
-    }
-
-    pub(crate) fn warn_unserved(&self, complaint: &str) {
-        self.progress.warn(&format!("warning: {complaint}. Its rows wait for `inferry worker`."));
-    }
-
-    /// The input's models that no worker serves now, and a sentence that says so.
-    pub(crate) async fn unserved(&self) -> Result<Option<(BTreeSet<String>, String)>, Error> {
-        let served: BTreeSet<_> =
-            self.client.models().await?.into_iter().map(|served| served.model).collect();
-        let missing = self.input.models.iter().filter(|(model, _)| !served.contains(*model));
-        let shown = missing.clone().take(MODELS_SHOWN);
-        let shown: Vec<_> = shown.map(|(model, line)| format!("{model:?} (line {line})")).collect();
-        let complaint = match (shown.join(" or "), served.is_empty()) {
-            (models, true) => format!("no worker serves {models}, or any other model"),
-            (models, false) => format!("no worker serves {models}; the fleet serves {served:?}"),
-        };
-        let models: BTreeSet<_> = missing.map(|(model, _)| model.clone()).collect();
-        Ok((!models.is_empty()).then_some((models, complaint)))
+        Ok(plan)
     }
 
     /// Makes the batch, or gives the one that was `found` this command's settings.
-    pub(crate) async fn open(&self, id: &BatchId, found: Option<Info>) -> Result<(), Error> {
+    pub(crate) async fn open(
+        &self,
+        id: &BatchId,
+        found: Option<Info>,
+        served: &[ServedModel],
+    ) -> Result<(), Error> {
         let Self { input, options, .. } = self;
         let Some(mut info) = found else {
             let name = input.path.file_name().unwrap_or_default().to_string_lossy();
-            let manifest = Manifest {
+            let is_own =
+                |worker: &&ServedModel| input.models.iter().any(|(it, _)| *it == worker.model);
+            let mut manifest = Manifest {
+                version: version_for(served.iter().filter(is_own)),
                 input: Some(name.chars().take(NAME_CHARS).collect()),
                 digest: Some(input.digest.clone()),
                 rows: Some(input.rows),
-                tenant: self.tenant(),
                 retention_seconds: options.retention_seconds.flatten(),
-                ..Manifest::default()
+                ..self.manifest()
             };
-            self.store.create(id, &manifest, options.replicas.unwrap_or(1)).await?;
+            // It needs nothing new, so any inferry may read it.
+            if manifest.block_rows() == 1 {
+                manifest.version = 1;
+            }
+            let bytes = 2 * input.bytes + RESULT_BYTES * input.rows;
+            self.store.create(id, &manifest, options.replicas.unwrap_or(1), bytes).await?;
             self.progress.note(&format!("Batch {id} has {} rows.", input.rows));
             return Ok(());
         };
@@ -141,96 +124,46 @@ impl Submission<'_> {
         });
         Ok(info.update(manifest, options.replicas.unwrap_or(info.replicas())).await?)
     }
+}
 
-    /// Returns with every row queued or finished.
-    pub(crate) async fn queue(&self, id: &BatchId, plan: &mut Plan) -> Result<Ledger, Error> {
-        let info = self.store.open(id).await?;
-        let (batch, mut ledger) = (&info.batch, Ledger::read(&info).await?);
-        if let Some(earlier) = &plan.earlier {
-            self.restore(batch, &ledger, earlier).await?;
-            ledger.catch_up().await?;
+/// Queues every row, through outages, and with more room if the stream can get it.
+pub(crate) async fn fill(
+    store: &Store,
+    id: &BatchId,
+    input: &Input,
+    plan: &mut Plan,
+    progress: &Progress,
+) -> Result<(), Error> {
+    let attempt = async || loop {
+        let mut info = store.open(id).await?;
+        let mut ledger = Ledger::read(&info).await?;
+        match queue(input, &mut info, &mut ledger, plan, progress).await {
+            Err(Error::Store(inferry_store::Error::Full(_))) if info.grow().await? => {}
+            outcome => return outcome,
         }
-        if self.options.retry_failed && plan.retry_round.is_none() {
-            plan.retry_round = Some(retry_round(&ledger));
-        }
+    };
+    progress.patiently(attempt).await
+}
 
-        let calls = (1..).zip(self.input.rows()?).filter_map(|(number, row)| {
-            let (line, text) = match row {
-                Ok(row) => row,
-                Err(error) => return Some(Err(error)),
-            };
-            let entry = ledger.get(number);
-            let round = match entry {
-                None => 0,
-                Some(entry) if entry.state == State::Succeeded => return None,
-                Some(entry) if entry.state == State::Queued => entry.round,
-                Some(entry) => plan.retry_round.filter(|&round| round > entry.round)?,
-            };
-            let model = Request::parse(&text).map(|request| request.model).and_then(|model| {
-                let message = || format!("no worker serves the model {model:?}");
-                match plan.refused.contains(&model) {
-                    true => Err(inferry_api::http_error(404, "model_not_found", message())),
-                    false => Ok(model),
-                }
-            });
-            let is_queued = entry.is_some_and(|entry| entry.state == State::Queued);
-            if is_queued && model.is_ok() && !plan.requeue {
-                return None;
-            }
-            let (row, text) = (Row { number, line: Some(line), round }, Bytes::from(text));
-            Some(Ok((text.len(), async move {
-                match model {
-                    Ok(model) => batch.put_row(&model, row, text).await?,
-                    Err(error) => {
-                        let response = Response { batch: batch.id(), row, request: &text };
-                        let (outcome, line) = response.failure(&error);
-                        batch.put_result(row, outcome, line).await?;
-                    }
-                }
-                Ok(number)
-            })))
-        });
-        let mut is_announced = false;
-        let show = |number| {
-            if !std::mem::replace(&mut is_announced, true) {
-                let store = self.store.clone();
-                tokio::spawn(async move { store.announce_change().await });
-            }
-            if number % 100 == 0 {
-                self.progress.step("Submitting", number, self.input.rows);
-            }
-            Ok(())
-        };
-        in_order(calls, show).await?;
-        self.store.announce_change().await;
-        plan.requeue = false;
-        ledger.catch_up().await?;
-        if let Some(complaint) = plan.complaint.take().filter(|_| ledger.counts().queued > 0) {
-            self.warn_unserved(&complaint);
-        }
-        Ok(ledger)
-    }
+/// The newest format that all these workers read.
+pub(crate) fn version_for<'a>(workers: impl Iterator<Item = &'a ServedModel>) -> u32 {
+    workers.map(|worker| worker.batch_format.unwrap_or(1)).fold(VERSION, u32::min)
+}
 
-    async fn restore(&self, batch: &Batch, ledger: &Ledger, earlier: &File) -> Result<(), Error> {
-        if ledger.entries().count() as u64 >= self.input.rows {
-            return Ok(());
-        }
-        let calls = earlier_lines(earlier)
-            .filter(|old| old.batch == *batch.id() && ledger.get(old.row).is_none())
-            .filter(|old| (1..=self.input.rows).contains(&old.row))
-            .map(|old| {
-                let row = Row { number: old.row, line: None, round: 0 };
-                Ok((old.line.len(), batch.put_result(row, old.outcome, old.line.into())))
-            });
-        in_order(calls, Ok).await
+pub(crate) fn unserved<'a>(
+    input: &'a Input,
+    served: &[ServedModel],
+) -> impl Iterator<Item = &'a (String, u64)> {
+    input.models.iter().filter(|(model, _)| served.iter().all(|worker| worker.model != *model))
+}
+
+pub(crate) fn nobody_serves(models: &str, served: &[ServedModel]) -> String {
+    match BTreeSet::from_iter(served.iter().map(|worker| &worker.model)) {
+        others if others.is_empty() => format!("no worker serves {models}, or any other model"),
+        others => format!("no worker serves {models}; the fleet serves {others:?}"),
     }
 }
 
-/// A retry that was interrupted goes on, so the rows that have failed in it don't run once more.
-fn retry_round(ledger: &Ledger) -> u32 {
-    let rounds = ledger.entries().map(|(_, entry)| (entry.round, entry.state == State::Queued));
-    match rounds.max() {
-        Some((round @ 1.., true)) => round,
-        last => last.map_or(0, |(round, _)| round).saturating_add(1),
-    }
+pub(crate) fn no_such_model(model: &str) -> JobError {
+    inferry_api::http_error(404, "model_not_found", format!("no worker serves the model {model:?}"))
 }

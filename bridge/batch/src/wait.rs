@@ -3,51 +3,59 @@
 use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, StreamExt};
-use inferry_store::{BatchId, Info, Ledger, Store};
+use inferry_client::Client;
+use inferry_store::{Info, Ledger};
 
-use crate::{Error, Progress};
+use crate::idle::STALL;
+use crate::{Error, Progress, why_idle};
 
-const TICK: Duration = Duration::from_millis(250);
-const LOOK_UP_EVERY: Duration = Duration::from_secs(2);
-const STALL: Duration = Duration::from_secs(10);
+/// A short batch is looked at often, and a long one less.
+const FIRST_TICK: Duration = Duration::from_millis(20);
+const LONGEST_TICK: Duration = Duration::from_millis(250);
 
 /// A batch that another program fills has as many rows as it has been given.
 pub fn rows(info: &Info, ledger: &Ledger) -> u64 {
-    info.manifest.rows.unwrap_or(ledger.counts().queued + ledger.counts().finished())
+    info.manifest.rows.unwrap_or(ledger.counts().known())
 }
 
 /// Whether no more results will come.
 pub fn has_ended(info: &Info, ledger: &Ledger) -> bool {
-    let counts = ledger.counts();
-    info.manifest.cancelled || counts.queued == 0 && counts.finished() >= rows(info, ledger)
+    let (counts, manifest) = (ledger.counts(), &info.manifest);
+    manifest.cancelled
+        || manifest.api.counts.is_some()
+        || !manifest.is_unread() && counts.queued == 0 && counts.finished() >= rows(info, ledger)
 }
 
-/// Returns once the batch has ended, or no row has finished for a while.
-pub(crate) async fn until_end_or_stall(
-    store: &Store,
-    id: &BatchId,
+/// Returns true once the batch `is_over`, and false if no row has finished for a while.
+pub(crate) async fn until(
+    is_over: impl Fn(&Info, &Ledger) -> bool,
+    client: &Client,
+    info: &mut Info,
     ledger: &mut Ledger,
     progress: &Progress,
-) -> Result<Info, Error> {
-    let mut info = store.open(id).await?;
+) -> Result<bool, Error> {
     let mut full_notices = info.batch.full_notices().await?;
-    let (mut looked_up, mut moved) = (Instant::now(), Instant::now());
-    while !has_ended(&info, ledger) && moved.elapsed() < STALL {
+    let (mut moved, mut tick) = (Instant::now(), FIRST_TICK);
+    while !is_over(info, ledger) {
+        if moved.elapsed() >= STALL {
+            let served = client.clone().with_tenant(info.manifest.tenant()).models().await?;
+            if let Some(cause) = why_idle(info, &served, true).await? {
+                progress.warn(&format!("warning: {cause}"));
+            }
+            return Ok(false);
+        }
         let before = ledger.counts();
-        progress.running(before, rows(&info, ledger));
-        ledger.follow(TICK).await?;
+        progress.running(before, rows(info, ledger));
+        tokio::time::sleep(tick).await;
+        tick = (tick * 2).min(LONGEST_TICK);
+        info.refresh().await?;
+        ledger.catch_up(info).await?;
         if ledger.counts() != before {
             moved = Instant::now();
         }
         if let Some(Some(full)) = full_notices.next().now_or_never() {
             return Err(full.into());
         }
-        if looked_up.elapsed() >= LOOK_UP_EVERY {
-            (info, looked_up) = (store.open(id).await?, Instant::now());
-        }
     }
-    if info.manifest.cancelled {
-        ledger.catch_up().await?;
-    }
-    Ok(info)
+    Ok(true)
 }

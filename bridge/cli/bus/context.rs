@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
+use inferry_store::ApiPrefix;
 use serde_json::{Map, Value};
 
 use super::access::Access;
@@ -17,6 +18,7 @@ const UNSUPPORTED_SCHEMES: [&str; 3] = ["nsc://", "op://", "data:"];
 pub struct Context {
     pub url: Option<String>,
     pub access: Access,
+    pub jetstream: Option<ApiPrefix>,
 }
 
 /// The name of the context that the nats CLI would use.
@@ -39,7 +41,6 @@ impl Context {
                 "set --nats, or --nats-context to one of `nats context ls`: can't read {path:?}"
             )
         })?;
-        tracing::info!(name, "using a NATS context");
         Self::parse(&text).with_context(|| format!("can't use the NATS context {path:?}"))
     }
 
@@ -78,7 +79,11 @@ impl Context {
             tls_first: fields.get("tls_first") == Some(&Value::Bool(true)),
             inbox_prefix: plain("inbox_prefix")?,
         };
-        Ok(Self { url: plain("url")?, access })
+        let domain = plain("jetstream_domain")?.map(|domain| ApiPrefix::of_domain(&domain));
+        let jetstream = plain("jetstream_api_prefix")?.map(|prefix| prefix.parse()).or(domain);
+        let jetstream =
+            jetstream.transpose().map_err(|problem| anyhow!("for JetStream, {problem}"))?;
+        Ok(Self { url: plain("url")?, access, jetstream })
     }
 }
 

@@ -13,6 +13,7 @@ use anyhow::ensure;
 use async_nats::{ConnectOptions, Event};
 use inferry_client::Client;
 use inferry_schemas::Subjects;
+use inferry_store::{ApiPrefix, Store};
 
 use access::Access;
 use context::Context;
@@ -42,6 +43,19 @@ pub struct Bus {
     #[arg(long, env = "INFERRY_NATS_CONTEXT", value_name = "NAME|FILE")]
     #[arg(help_heading = access::HEADING)]
     nats_context: Option<String>,
+    /// The JetStream domain that has the batches, as from a leaf node [default: the context's]
+    #[arg(long, env = "INFERRY_JS_DOMAIN", value_name = "NAME", value_parser = ApiPrefix::of_domain)]
+    #[arg(help_heading = access::HEADING)]
+    js_domain: Option<ApiPrefix>,
+    /// The prefix under which this account imports JetStream's API [default: the context's]
+    #[arg(
+        long,
+        env = "INFERRY_JS_API_PREFIX",
+        value_name = "PREFIX",
+        conflicts_with = "js_domain"
+    )]
+    #[arg(help_heading = access::HEADING)]
+    js_api_prefix: Option<ApiPrefix>,
     #[command(flatten)]
     access: Access,
 }
@@ -86,6 +100,15 @@ impl Bus {
         until_reached(|| self.attempt_filtered(settings.clone())).await
     }
 
+    pub fn jetstream(&self) -> anyhow::Result<ApiPrefix> {
+        let flag = self.js_domain.clone().or(self.js_api_prefix.clone());
+        Ok(flag.or(self.context()?.jetstream).unwrap_or_default())
+    }
+
+    pub fn store(&self, client: &Client) -> anyhow::Result<Store> {
+        Ok(Store::new(client.nats().clone(), self.subjects.clone(), self.jetstream()?))
+    }
+
     async fn attempt(&self, settings: Settings) -> anyhow::Result<Client> {
         let Settings { servers, options, tls } = settings;
         let client = Client::connect_with(&servers, tls.apply(options)).await;
@@ -104,11 +127,18 @@ impl Bus {
         Err(Unreachable { cause }.into())
     }
 
+    /// The selected context's credentials are not meant for a server that a flag names.
+    fn context_name(&self) -> Option<String> {
+        self.nats_context.clone().or_else(|| self.nats.is_empty().then(context::selected)?)
+    }
+
+    fn context(&self) -> anyhow::Result<Context> {
+        Ok(self.context_name().as_deref().map(Context::load).transpose()?.unwrap_or_default())
+    }
+
     fn settings(&self) -> anyhow::Result<Settings> {
-        // The selected context's credentials are not meant for a server that a flag names.
-        let name =
-            self.nats_context.clone().or_else(|| self.nats.is_empty().then(context::selected)?);
-        let context = name.as_deref().map(Context::load).transpose()?.unwrap_or_default();
+        let context = self.context()?;
+        self.context_name().inspect(|name| tracing::info!(name, "using a NATS context"));
         let servers = match context.url {
             _ if !self.nats.is_empty() => self.nats.join(","),
             Some(url) => url,

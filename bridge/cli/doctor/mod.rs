@@ -28,10 +28,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut client = None;
     match bus {
         Some(mut bus) => {
-            let subjects = &args.bus.subjects;
             let is_allowed =
                 permissions::check(&mut bus, &args, name.as_deref(), &mut report).await;
-            nats::check_jetstream(&mut bus, subjects, &report).await;
+            nats::check_jetstream(&mut bus, &args.bus, &report).await;
             client = is_allowed.then_some(bus.client);
         }
         None => report.skip("permissions", "they need NATS"),

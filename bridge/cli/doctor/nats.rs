@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use async_nats::ServerInfo;
 use inferry_client::Client;
-use inferry_schemas::Subjects;
-use inferry_store::Store;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::{Report, within};
@@ -57,10 +55,10 @@ pub async fn check(bus: &Bus, report: &mut Report) -> Option<Connection> {
 }
 
 /// Only batches need it, so nothing here is a failure.
-pub async fn check_jetstream(bus: &mut Connection, subjects: &Subjects, report: &Report) {
-    let store = Store::new(bus.client.nats().clone(), subjects.clone());
+pub async fn check_jetstream(bus: &mut Connection, flags: &Bus, report: &Report) {
+    let list = async { anyhow::Ok(flags.store(&bus.client)?.list().await?) };
     let finding = tokio::select! {
-        listed = store.list() => listed.map_err(|error| error.to_string()),
+        listed = list => listed.map_err(|error| error.to_string()),
         Some(_) = bus.complaints.recv() => {
             Err("for batches, let this user use $JS.API as deploy/nats/nats.conf does".to_owned())
         }

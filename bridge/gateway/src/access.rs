@@ -68,7 +68,7 @@ impl Access {
         let exposed = "x-request-id, request-id, retry-after, retry-after-ms";
         cors.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, fixed(exposed));
         if request.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD) {
-            cors.insert(header::ACCESS_CONTROL_ALLOW_METHODS, fixed("GET, POST"));
+            cors.insert(header::ACCESS_CONTROL_ALLOW_METHODS, fixed("GET, POST, DELETE"));
             cors.insert(header::ACCESS_CONTROL_MAX_AGE, fixed("600"));
             if let Some(asked) = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
                 cors.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());

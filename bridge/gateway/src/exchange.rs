@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http_body_util::{Either, Full};
-use hyper::body::Incoming;
+use futures_util::StreamExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Either, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use inferry_api::{anthropic, http_error, openai, responses};
@@ -19,7 +21,7 @@ use crate::route::Route;
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
-pub(crate) type Body = Either<Full<Bytes>, Events>;
+pub(crate) type Body = Either<Full<Bytes>, Either<Events, UnsyncBoxBody<Bytes, JobError>>>;
 
 /// What is known of a request. It is dropped when the request ends, however that happens.
 pub(crate) struct Exchange {
@@ -55,7 +57,21 @@ pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -
             headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
             exchange.meter.note_status(StatusCode::OK);
             let events = Events::new(*frames, exchange, gateway.stopping.clone());
-            (StatusCode::OK, "text/event-stream; charset=utf-8", Either::Right(events))
+            (
+                StatusCode::OK,
+                "text/event-stream; charset=utf-8",
+                Either::Right(Either::Left(events)),
+            )
+        }
+        Ok(Reply::File(pieces)) => {
+            headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+            exchange.meter.note_status(StatusCode::OK);
+            let frames = pieces.map(move |piece| {
+                exchange.note_outcome(piece.as_ref().err());
+                piece.map(Frame::data)
+            });
+            let file = StreamBody::new(frames).boxed_unsync();
+            (StatusCode::OK, "application/octet-stream", Either::Right(Either::Right(file)))
         }
         Ok(Reply::Json(json)) => {
             exchange.meter.note_status(StatusCode::OK);
@@ -88,8 +104,7 @@ pub(crate) fn stopping() -> JobError {
 fn status_of(error: &JobError, route: Route, headers: &mut HeaderMap) -> StatusCode {
     let companion = match error.code {
         401 => Some((header::WWW_AUTHENTICATE, "Bearer")),
-        405 if route.method() == "GET" => Some((header::ALLOW, "GET, HEAD")),
-        405 => Some((header::ALLOW, "POST")),
+        405 => Some((header::ALLOW, route.methods())),
         408 | 413 => Some((header::CONNECTION, "close")),
         _ => None,
     };
@@ -111,7 +126,11 @@ impl Exchange {
         let (route, headers) = (Route::of(request.uri().path()), request.headers());
         let speaks_anthropic = match route {
             Route::Messages | Route::CountTokens => true,
-            Route::Chat | Route::Completion | Route::Responses | Route::Embeddings => false,
+            Route::Chat
+            | Route::Completion
+            | Route::Responses
+            | Route::Embeddings
+            | Route::Stored(_) => false,
             _ => headers.contains_key("anthropic-version"),
         };
         Self {
@@ -124,6 +143,10 @@ impl Exchange {
             outcome: None,
             body: None,
         }
+    }
+
+    fn note_outcome(&mut self, error: Option<&JobError>) {
+        self.outcome = Some(error.cloned().map_or(Ok(Usage::default()), Err));
     }
 
     pub fn tenant(&self) -> Tenant {

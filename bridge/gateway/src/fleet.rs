@@ -111,12 +111,18 @@ impl View<'_> {
         })
     }
 
-    /// One entry for each model, with the shortest context among its workers.
-    pub async fn models(&self) -> Result<Vec<ServedModel>, JobError> {
+    /// One entry for each worker.
+    pub async fn workers(&self) -> Result<Vec<ServedModel>, JobError> {
         let client =
             self.client.as_ref().filter(|_| self.fleet.is_connected()).ok_or_else(nats_away)?;
         let mut served = client.models().await.map_err(failure)?;
         served.retain(|it| self.policy.check_model(&self.tenant, &it.model).is_ok());
+        Ok(served)
+    }
+
+    /// One entry for each model, with the shortest context among its workers.
+    pub async fn models(&self) -> Result<Vec<ServedModel>, JobError> {
+        let mut served = self.workers().await?;
         served.sort_by(|a, b| (&a.model, a.context_length).cmp(&(&b.model, b.context_length)));
         served.dedup_by(|a, b| a.model == b.model);
         Ok(served)

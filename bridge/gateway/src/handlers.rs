@@ -14,8 +14,8 @@ use serde_json::json;
 use crate::events::Source;
 use crate::exchange::{Exchange, stopping};
 use crate::fleet::View;
-use crate::route::{Route, model_in_path, model_in_query};
-use crate::{Gateway, fleet, jobs};
+use crate::route::{Route, in_query, model_in_path};
+use crate::{Gateway, batches, fleet, jobs};
 
 const BYTES_PER_NUMBER: usize = 8;
 const BYTES_PER_LOGPROB: usize = 256;
@@ -25,6 +25,7 @@ const MAX_WHOLE_ANSWER_BYTES: usize = 64 << 20;
 pub(crate) enum Reply {
     Json(Vec<u8>),
     Events(Box<Source>),
+    File(batches::Download),
 }
 
 pub(crate) async fn handle(
@@ -89,7 +90,7 @@ pub(crate) async fn handle(
             fleet.query(query, &model, body).await.map(Reply::Json)
         }
         Route::TokenizerInfo => {
-            let model = fleet.named_or_only(model_in_query(request.uri().query())).await?;
+            let model = fleet.named_or_only(in_query(request.uri().query(), "model")).await?;
             fleet.query(TokenizerQuery::Info, &model, "null".into()).await.map(Reply::Json)
         }
         Route::Models => {
@@ -102,6 +103,9 @@ pub(crate) async fn handle(
             let describe = if exchange.speaks_anthropic { anthropic::model } else { openai::model };
             json(&describe(&served.ok_or_else(|| fleet::no_such_model(&name))?))
         }
+        Route::Stored(route) => {
+            Box::pin(batches::handle(gateway, fleet, route, request, exchange)).await
+        }
         Route::Ready if !gateway.is_ready() => Err(fleet::nats_away()),
         Route::Health | Route::Ready => json(&json!({"status": "ok"})),
         Route::Unknown => {
@@ -113,9 +117,8 @@ pub(crate) async fn handle(
 
 /// What is refused before any of the body is read.
 fn admit(gateway: &Gateway, request: &Request<Incoming>, route: Route) -> Result<(), JobError> {
-    let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
-    if route != Route::Unknown && method != route.method() {
-        let message = format!("{} takes {}", route.name(), route.method());
+    if route != Route::Unknown && !route.takes(request.method()) {
+        let message = format!("{} takes {}", route.name(), route.methods());
         return Err(http_error(405, "method_not_allowed", message));
     }
     if route != Route::Health && gateway.draining.is_cancelled() {
@@ -195,7 +198,7 @@ fn tokens<T>(ids: &[u32], logprobs: &[T]) -> usize {
     ids.len() * BYTES_PER_NUMBER + logprobs.len() * BYTES_PER_LOGPROB
 }
 
-fn json(body: &impl serde::Serialize) -> Result<Reply, JobError> {
+pub(crate) fn json(body: &impl serde::Serialize) -> Result<Reply, JobError> {
     to_json(body).map(Reply::Json)
 }
 

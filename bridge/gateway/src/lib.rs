@@ -1,7 +1,8 @@
-//! OpenAI and Anthropic HTTP in, jobs out. It keeps no state, and reaches the fleet through the
-//! client crate alone.
+//! OpenAI and Anthropic HTTP in, jobs out. It keeps no state of its own: jobs go through the
+//! client crate, and files and batches are in JetStream.
 
 mod access;
+mod batches;
 mod bodies;
 mod events;
 mod exchange;
@@ -14,7 +15,7 @@ mod route;
 mod server;
 mod socket;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use inferry_client::Client;
@@ -22,6 +23,8 @@ use inferry_tenants::CurrentPolicy;
 use tokio_util::sync::CancellationToken;
 
 use access::Access;
+pub use batches::BatchConfig;
+use batches::Batches;
 use bodies::Bodies;
 use fleet::Fleet;
 pub use images::{ImageHost, Images};
@@ -37,6 +40,7 @@ pub struct Config {
     pub cors_origins: Vec<String>,
     /// Where images may be fetched from. By default, nowhere.
     pub images: Images,
+    pub batches: BatchConfig,
     /// How long a client may take over a request's head, over its body, and to read on.
     pub client_timeout: Duration,
     /// How long a draining gateway lets its requests run.
@@ -50,6 +54,7 @@ impl Default for Config {
             policy: CurrentPolicy::default(),
             cors_origins: Vec::new(),
             images: Images::default(),
+            batches: BatchConfig::default(),
             client_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(30),
         }
@@ -60,6 +65,7 @@ pub struct Gateway {
     config: Config,
     access: Access,
     fleet: Fleet,
+    batches: OnceLock<Arc<Batches>>,
     bodies: Bodies,
     counts: Arc<Counts>,
     /// Fires when no more requests are taken.
@@ -74,6 +80,7 @@ impl Gateway {
         Arc::new(Self {
             access: Access::new(&config),
             fleet: Fleet::default(),
+            batches: OnceLock::new(),
             bodies: Bodies::new(config.client_timeout),
             counts: Arc::new(Counts::new()),
             draining: CancellationToken::new(),
@@ -83,6 +90,9 @@ impl Gateway {
     }
 
     pub fn attach(&self, client: Client) {
+        let batches = self.batches.get_or_init(|| Batches::new(client.clone(), &self.config));
+        let keep = batches::keep(Arc::clone(batches));
+        tokio::spawn(self.draining.clone().run_until_cancelled_owned(keep));
         self.fleet.attach(client);
     }
 

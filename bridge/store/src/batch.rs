@@ -1,19 +1,48 @@
-//! Writing and reading one batch's rows and results.
+//! Writing and reading one batch's messages.
 
 use async_nats::jetstream::ErrorCode;
 use async_nats::{HeaderMap, Message, StatusCode};
 use bytes::Bytes;
 use serde_json::json;
 
-use crate::jetstream::no_stream;
+use crate::jetstream::{Stored, no_stream};
 use crate::record::{self, header};
-use crate::{BatchId, Error, Outcome, Place, Row, Store};
+use crate::{BatchId, Error, Info, Record, Row, Store};
 
 #[derive(Clone, Debug)]
 pub struct Batch {
     pub(crate) store: Store,
     pub(crate) id: BatchId,
     pub(crate) stream: String,
+}
+
+/// What the last message on a block's subject for results says.
+#[derive(Default)]
+pub(crate) struct Finished {
+    seq: u64,
+    rows: Vec<u64>,
+    is_superseded: bool,
+}
+
+impl Finished {
+    pub fn has(&self, row: Row) -> bool {
+        self.is_superseded || self.rows.contains(&row.number)
+    }
+}
+
+impl Info {
+    /// Queues lines of the input, all of one round, as one block for the workers of `model`.
+    pub async fn put_rows(&self, model: &str, rows: &[Record]) -> Result<(), Error> {
+        let Some(first) = rows.first() else { return Ok(()) };
+        let headers = record::row_headers(first.row, rows, self.removed());
+        self.batch.put(self.batch.row_subject(model), headers, record::join_lines(rows)).await
+    }
+
+    /// Stores lines of the output, all of one round, for rows that need no worker.
+    pub async fn put_results(&self, results: Vec<Record>) -> Result<(), Error> {
+        let Some(key) = results.first().map(|first| first.row) else { return Ok(()) };
+        self.batch.add_results(key, results, &mut Finished::default()).await
+    }
 }
 
 impl Batch {
@@ -25,42 +54,59 @@ impl Batch {
         &self.store
     }
 
-    /// Queues a line of the input for the workers of `model`.
-    pub async fn put_row(&self, model: &str, row: Row, line: Bytes) -> Result<(), Error> {
-        let mut headers = row.headers();
-        let payload = self.pack(line, &mut headers).await?;
-        self.store.put(self.row_subject(model), headers, payload).await
-    }
-
-    /// Stores a line of the output, unless the row has one for this round: the first is final.
-    pub async fn put_result(&self, row: Row, outcome: Outcome, line: Bytes) -> Result<(), Error> {
-        let mut headers = outcome.headers(row.round);
-        let payload = self.pack(line, &mut headers).await?;
-        let subject = self.result_subject(row.number);
-        if self.put_after(0, &subject, headers.clone(), payload.clone()).await? {
-            return Ok(());
-        }
-        if let Some(last) = self.last(&subject).await? {
-            let seq = header(&last, "Nats-Sequence").unwrap_or_default();
-            if record::round(&last) >= row.round
-                || self.put_after(seq, &subject, headers, payload).await?
-            {
+    /// Stores results of the block whose first row is `key`, but for the rows that have one in this
+    /// round: the first is final. `known` may be out of date.
+    pub(crate) async fn add_results(
+        &self,
+        key: Row,
+        mut results: Vec<Record>,
+        known: &mut Finished,
+    ) -> Result<(), Error> {
+        for _ in 0..2 {
+            let mut headers = record::result_headers(key, &results, &known.rows);
+            let payload = self.pack(record::join_lines(&results), &mut headers).await?;
+            let subject = self.result_subject(key.number);
+            if let Some(seq) = self.put_after(known.seq, &subject, headers, payload).await? {
+                known.seq = seq;
+                known.rows.extend(results.iter().map(|result| result.row.number));
+                return Ok(());
+            }
+            *known = self.finished(key).await?;
+            results.retain(|result| !known.has(result.row));
+            if results.is_empty() {
                 return Ok(());
             }
         }
         Err(Error::unavailable("another write of this row's result is under way"))
     }
 
-    pub async fn has_result(&self, row: Row) -> Result<bool, Error> {
-        let last = self.last(&self.result_subject(row.number)).await?;
-        Ok(last.is_some_and(|last| record::round(&last) >= row.round))
+    pub(crate) async fn finished(&self, key: Row) -> Result<Finished, Error> {
+        let Some(last) = self.last(&self.result_subject(key.number)).await? else {
+            return Ok(Finished::default());
+        };
+        let round = record::round(&last);
+        Ok(Finished {
+            seq: header(&last, "Nats-Sequence").unwrap_or_default(),
+            rows: if round == key.round { record::finished_by(&last, key.number) } else { vec![] },
+            is_superseded: round > key.round,
+        })
     }
 
-    /// The line of the row or result at `place`.
-    pub async fn read(&self, place: Place) -> Result<Bytes, Error> {
-        let request = json!({"seq": place.seq}).to_string();
-        let message = self.get(format!("$JS.API.DIRECT.GET.{}", self.stream), request.into());
-        self.unpack(&message.await?.ok_or_else(missing)?).await
+    /// Without their lines.
+    pub(crate) fn records_in(&self, Stored { message, seq }: &Stored) -> Vec<Record> {
+        match self.kind_of(&message.subject) {
+            Some(("row", _)) => record::rows_in(message, *seq),
+            Some(("result", key)) if let Ok(key) = key.parse() => record::results_in(message, key),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The models that have rows in the store.
+    pub async fn models(&self) -> Result<Vec<String>, Error> {
+        let subjects = self.subjects(self.subject("row", ">")).await?;
+        let escaped = subjects.iter().filter_map(|subject| Some(self.kind_of(subject)?.1));
+        let unescape = |name| percent_encoding::percent_decode_str(name).decode_utf8_lossy().into();
+        Ok(escaped.map(unescape).collect())
     }
 
     /// How often the row has been run again in this round.
@@ -71,32 +117,65 @@ impl Batch {
 
     pub async fn set_tries(&self, row: Row, tries: u32) -> Result<(), Error> {
         let subject = self.tries_subject(row.number, row.round);
-        self.store.put(subject, HeaderMap::new(), tries.to_string().into()).await
+        self.put(subject, HeaderMap::new(), tries.to_string().into()).await
     }
 
-    /// Stores the message only if the subject's last one has this `seq`; 0 is for none.
+    /// A small text that is kept beside the rows, under a name of ours.
+    pub async fn note(&self, name: &'static str) -> Result<Option<Bytes>, Error> {
+        match self.last(&self.subject("note", name)).await? {
+            Some(message) => self.unpack(&message).await,
+            None => Ok(None),
+        }
+    }
+
+    pub async fn set_note(&self, name: &'static str, text: Bytes) -> Result<(), Error> {
+        self.put(self.subject("note", name), HeaderMap::new(), text).await
+    }
+
+    /// Stores a payload of any size.
+    pub(crate) async fn put(
+        &self,
+        subject: String,
+        mut headers: HeaderMap,
+        payload: Bytes,
+    ) -> Result<(), Error> {
+        let payload = self.pack(payload, &mut headers).await?;
+        self.store.put(subject, headers, payload).await.map(drop)
+    }
+
+    /// Stores the message only if the subject's last one has this `seq`, where 0 is for none, and
+    /// returns its own.
     pub(crate) async fn put_after(
         &self,
         seq: u64,
         subject: &str,
         mut headers: HeaderMap,
         payload: Bytes,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<u64>, Error> {
         headers.insert("Nats-Expected-Last-Subject-Sequence", seq.to_string());
         match self.store.put(subject.to_owned(), headers, payload).await {
-            Err(error) if error.is(ErrorCode::STREAM_WRONG_LAST_SEQUENCE) => Ok(false),
+            Err(error) if error.is(ErrorCode::STREAM_WRONG_LAST_SEQUENCE) => Ok(None),
             Err(error) if error.is(ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT) => {
                 Err(Error::unavailable("another write to this subject is under way"))
             }
-            outcome => outcome.map(|()| true),
+            outcome => outcome.map(Some),
         }
     }
 
     pub(crate) async fn last(&self, subject: &str) -> Result<Option<Message>, Error> {
-        self.get(format!("$JS.API.DIRECT.GET.{}.{subject}", self.stream), Bytes::new()).await
+        self.get(format!("{}.{subject}", self.stream), Bytes::new()).await
     }
 
-    async fn get(&self, subject: String, request: Bytes) -> Result<Option<Message>, Error> {
+    pub(crate) async fn at(&self, seq: u64) -> Result<Option<Stored>, Error> {
+        let found = self.get(self.stream.clone(), json!({"seq": seq}).to_string().into()).await?;
+        Ok(found.map(|mut message| {
+            message.subject = header::<String>(&message, "Nats-Subject").unwrap_or_default().into();
+            Stored { message, seq }
+        }))
+    }
+
+    async fn get(&self, what: String, request: Bytes) -> Result<Option<Message>, Error> {
+        let subject = format!("{}.DIRECT.GET.{what}", self.store.api);
         let reply = self.store.request(subject, HeaderMap::new(), request).await?;
         let reply = reply.ok_or_else(no_stream)?;
         match reply.status {
@@ -105,9 +184,4 @@ impl Batch {
             Some(status) => Err(Error::Unavailable(format!("a read was answered with {status}"))),
         }
     }
-}
-
-/// Any replica answers a read, and one may lag.
-pub(crate) fn missing() -> Error {
-    Error::unavailable("a stored message can't be found")
 }

@@ -7,10 +7,11 @@ use async_nats::jetstream::response::Response;
 use async_nats::{HeaderMap, Message, Request, RequestErrorKind, StatusCode};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Error, Store};
+use crate::{Batch, Error, Store};
 
 /// A request that a restart swallowed is never answered. A cluster may take 4 s to list streams.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -18,12 +19,38 @@ const PULL_SILENCE: Duration = Duration::from_secs(3);
 /// Well under the 64 MiB of unsent bytes at which the server drops a connection.
 const PULL_BYTES: usize = 16 << 20;
 
+/// A message, and its sequence in its stream.
+pub(crate) struct Stored {
+    pub message: Message,
+    pub seq: u64,
+}
+
 /// A message from a consumer, with what its reply subject says.
 pub(crate) struct Pulled {
-    pub message: Message,
+    pub stored: Stored,
     pub deliveries: u64,
-    pub stream_seq: u64,
     pub consumer_seq: u64,
+}
+
+#[derive(Default, Deserialize)]
+pub(crate) struct Consumer {
+    pub name: String,
+    pub num_pending: u64,
+    pub num_ack_pending: u64,
+    config: Value,
+}
+
+impl Consumer {
+    /// `count`, or as many messages as the server lets one pull ask for.
+    pub fn limit(&self, count: usize) -> usize {
+        let most = self.config["max_batch"].as_u64().filter(|&most| most > 0);
+        most.map_or(count, |most| count.min(most as usize))
+    }
+}
+
+#[derive(Deserialize)]
+struct Ack {
+    seq: u64,
 }
 
 impl Store {
@@ -43,46 +70,42 @@ impl Store {
         }
     }
 
-    /// Calls `$JS.API.<method>`. A null `body` is none.
+    /// Calls a method of JetStream's API. A null `body` is none.
     pub(crate) async fn api<T: DeserializeOwned>(
         &self,
         method: &str,
         body: Value,
     ) -> Result<T, Error> {
         let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
-        let reply = self.request(format!("$JS.API.{method}"), HeaderMap::new(), body).await?;
+        let reply = self.request(format!("{}.{method}", self.api), HeaderMap::new(), body).await?;
         read(&reply.ok_or(Error::NoJetStream)?)
     }
 
-    /// Returns once the message is stored.
+    /// Returns the message's sequence, once it is stored.
     pub(crate) async fn put(
         &self,
         subject: String,
         headers: HeaderMap,
         payload: Bytes,
-    ) -> Result<(), Error> {
+    ) -> Result<u64, Error> {
         let reply = self.request(subject, headers, payload).await?;
-        read::<serde::de::IgnoredAny>(&reply.ok_or_else(no_stream)?).map(drop)
+        read::<Ack>(&reply.ok_or_else(no_stream)?).map(|ack| ack.seq)
     }
+}
 
-    /// Takes at most `count` messages, and asks for none ahead. It waits only if `wait` is set.
-    pub(crate) async fn pull(
-        &self,
-        stream: &str,
-        consumer: &str,
-        count: usize,
-        wait: Option<Duration>,
-    ) -> Result<Vec<Pulled>, Error> {
+impl Batch {
+    /// Takes at most `count` of the messages that wait now, and asks for none ahead.
+    pub(crate) async fn pull(&self, consumer: &str, count: usize) -> Result<Vec<Pulled>, Error> {
+        let Store { nats, api, .. } = &self.store;
         let request = json!({
             "batch": count,
-            "max_bytes": PULL_BYTES.max(2 * self.nats.max_payload()),
-            "no_wait": wait.is_none(),
-            "expires": wait.unwrap_or_default().as_nanos() as u64,
+            "max_bytes": PULL_BYTES.max(2 * nats.max_payload()),
+            "no_wait": true,
         });
-        let address = self.nats.new_inbox();
-        let mut inbox = self.nats.subscribe(address.clone()).await.map_err(Error::unavailable)?;
-        let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}");
-        let asked = self.nats.publish_with_reply(subject, address, request.to_string().into());
+        let address = nats.new_inbox();
+        let mut inbox = nats.subscribe(address.clone()).await.map_err(Error::unavailable)?;
+        let subject = format!("{api}.CONSUMER.MSG.NEXT.{}.{consumer}", self.stream);
+        let asked = nats.publish_with_reply(subject, address, request.to_string().into());
         asked.await.map_err(Error::unavailable)?;
 
         let (mut pulled, mut expected) = (Vec::new(), count);
@@ -119,8 +142,8 @@ impl Pulled {
         let tokens: Vec<&str> = message.reply.as_ref()?.split('.').collect();
         let first = if tokens.len() == 9 { 4 } else { 6 };
         let number = |at: usize| tokens.get(first + at)?.parse().ok();
-        let (deliveries, stream_seq, consumer_seq) = (number(0)?, number(1)?, number(2)?);
-        Some(Self { message, deliveries, stream_seq, consumer_seq })
+        let (deliveries, seq, consumer_seq) = (number(0)?, number(1)?, number(2)?);
+        Some(Self { stored: Stored { message, seq }, deliveries, consumer_seq })
     }
 }
 

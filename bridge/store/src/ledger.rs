@@ -1,48 +1,34 @@
-//! Where each row of a batch stands, from the headers of its messages.
+//! Where each row of a batch stands, from the headers of its messages. Whoever has read many of them
+//! stores a snapshot, so the next reader needs only those that came after it.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::io::{Read, Write};
 
-use serde::Deserialize;
-use serde_json::json;
+use async_nats::HeaderMap;
+use flate2::Compression;
+use flate2::read::ZlibDecoder;
+use flate2::write::ZlibEncoder;
+use serde::{Deserialize, Serialize};
 
-use crate::jetstream::Pulled;
-use crate::record::round;
-use crate::{Batch, Error, Info, Outcome, Row, parts};
+use crate::reader::{Reader, Wanted};
+use crate::table::Table;
+use crate::{Entry, Error, Info, Outcome, Record, State};
 
-const HEADERS_AT_ONCE: usize = 4096;
-/// The server removes a reader that is not used for this long.
-const READER_LIFE: Duration = Duration::from_secs(10);
+/// Fewer messages are quicker to read again. A large batch's snapshot is larger, and so rarer.
+const MESSAGES_PER_SNAPSHOT: u64 = 256;
+const ROWS_PER_MESSAGE_MORE: u64 = 200;
+const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Queued,
-    Succeeded,
-    Failed,
-}
-
-/// A stored line.
-#[derive(Clone, Copy, Debug)]
-pub struct Place {
-    pub(crate) seq: u64,
-    pub bytes: u32,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Entry {
-    pub state: State,
-    pub round: u32,
-    /// The row while it is queued, and then its result.
-    pub place: Place,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Counts {
     pub queued: u64,
     pub succeeded: u64,
     pub failed: u64,
     pub prompt_tokens: u64,
     pub completion_tokens: u64,
+    /// Of the lines of the output, with their ends. Failures that were run again count too.
+    pub succeeded_bytes: u64,
+    pub failed_bytes: u64,
 }
 
 impl Counts {
@@ -50,44 +36,59 @@ impl Counts {
         self.succeeded + self.failed
     }
 
-    pub fn add(&mut self, outcome: Outcome) {
-        *self.of(if outcome.is_failure() { State::Failed } else { State::Succeeded }) += 1;
-        self.prompt_tokens = self.prompt_tokens.saturating_add(outcome.prompt_tokens);
-        self.completion_tokens = self.completion_tokens.saturating_add(outcome.completion_tokens);
+    /// The rows that the store knows of.
+    pub fn known(&self) -> u64 {
+        self.queued + self.finished()
     }
 
-    fn of(&mut self, state: State) -> &mut u64 {
-        match state {
-            State::Queued => &mut self.queued,
-            State::Succeeded => &mut self.succeeded,
-            State::Failed => &mut self.failed,
-        }
+    pub fn add(&mut self, outcome: Outcome, bytes: usize) {
+        let (rows, total) = match outcome.is_failure() {
+            true => (&mut self.failed, &mut self.failed_bytes),
+            false => (&mut self.succeeded, &mut self.succeeded_bytes),
+        };
+        (*rows, *total) = (*rows + 1, total.saturating_add(bytes as u64).saturating_add(1));
+        self.prompt_tokens = self.prompt_tokens.saturating_add(outcome.prompt_tokens);
+        self.completion_tokens = self.completion_tokens.saturating_add(outcome.completion_tokens);
     }
 }
 
 pub struct Ledger {
-    batch: Batch,
-    entries: BTreeMap<u64, Entry>,
+    pub(crate) table: Table,
     counts: Counts,
-    last_seq: u64,
-    reader: Option<Reader>,
+    reader: Reader,
+    saved_seq: u64,
 }
 
-#[derive(Deserialize)]
-struct Reader {
-    name: String,
-    num_pending: u64,
-    #[serde(skip)]
-    delivered: u64,
+/// The first line of a snapshot. The table follows it.
+#[derive(Serialize, Deserialize)]
+struct Snapshot {
+    seq: u64,
+    /// It holds only while the stream has lost no more messages.
+    removed: u64,
+    counts: Counts,
 }
 
 impl Ledger {
-    /// Reads all that is stored now.
+    /// Reads up to where the batch was when it was looked up.
     pub async fn read(info: &Info) -> Result<Self, Error> {
-        let (batch, entries, counts) = (info.batch.clone(), BTreeMap::new(), Counts::default());
-        let mut ledger = Self { batch, entries, counts, last_seq: 0, reader: None };
-        ledger.catch_up().await?;
+        let mut ledger = Self::from_snapshot(info).await?.unwrap_or_else(Self::empty);
+        ledger.catch_up(info).await?;
         Ok(ledger)
+    }
+
+    /// The same, without the results that a submitter has taken out of the store.
+    pub async fn read_stored(info: &Info) -> Result<Self, Error> {
+        if !info.was_purged() {
+            return Self::read(info).await;
+        }
+        let mut ledger = Self { saved_seq: u64::MAX, ..Self::empty() };
+        ledger.catch_up(info).await?;
+        Ok(ledger)
+    }
+
+    fn empty() -> Self {
+        let reader = Reader::new(Wanted::Headers, 0);
+        Self { table: Table::default(), counts: Counts::default(), reader, saved_seq: 0 }
     }
 
     pub fn counts(&self) -> Counts {
@@ -95,87 +96,102 @@ impl Ledger {
     }
 
     pub fn get(&self, row: u64) -> Option<Entry> {
-        self.entries.get(&row).copied()
+        self.table.get(row)
     }
 
     /// In the order of the output.
     pub fn entries(&self) -> impl Iterator<Item = (u64, Entry)> {
-        self.entries.iter().map(|(&row, &entry)| (row, entry))
+        self.table.entries()
+    }
+
+    /// The last message that has been read.
+    pub fn seq(&self) -> u64 {
+        self.reader.seq
     }
 
     /// Reads what has been stored since the last call, however long ago that was.
-    pub async fn catch_up(&mut self) -> Result<(), Error> {
-        let reader = self.reader.insert(self.new_reader().await?);
-        let mut left = reader.num_pending as usize;
-        while left > 0 {
-            match self.read_on(left.min(HEADERS_AT_ONCE), None).await? {
-                0 => break,
-                count => left -= count,
-            }
+    pub async fn catch_up(&mut self, info: &Info) -> Result<(), Error> {
+        while let Some(stored) = self.reader.next(info).await? {
+            info.batch.records_in(&stored).iter().for_each(|record| self.enter(record));
+        }
+        let due = MESSAGES_PER_SNAPSHOT + self.counts.known() / ROWS_PER_MESSAGE_MORE;
+        if self.seq().saturating_sub(self.saved_seq) >= due {
+            self.save(info).await;
         }
         Ok(())
     }
 
-    /// Reads what is stored in the next `wait`. It must follow a read closely.
-    pub async fn follow(&mut self, wait: Duration) -> Result<(), Error> {
-        self.read_on(HEADERS_AT_ONCE, Some(wait)).await.map(drop)
-    }
-
-    async fn new_reader(&self) -> Result<Reader, Error> {
-        let Batch { store, stream, .. } = &self.batch;
-        let config = json!({
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": self.last_seq + 1,
-            "ack_policy": "none",
-            "headers_only": true,
-            "inactive_threshold": READER_LIFE.as_nanos() as u64,
-            "mem_storage": true,
-            "num_replicas": 1,
-        });
-        let request = json!({"stream_name": stream, "config": config});
-        store.api(&format!("CONSUMER.CREATE.{stream}"), request).await
-    }
-
-    async fn read_on(&mut self, count: usize, wait: Option<Duration>) -> Result<usize, Error> {
-        let lost = || Error::unavailable("part of the batch's listing was lost on the way");
-        let mut reader = self.reader.take().ok_or_else(lost)?;
-        let pulled = self.batch.store.pull(&self.batch.stream, &reader.name, count, wait).await?;
-        for pulled in &pulled {
-            reader.delivered += 1;
-            if pulled.consumer_seq != reader.delivered {
-                return Err(lost());
-            }
-            self.enter(pulled);
+    pub fn enter(&mut self, Record { row, outcome, bytes, .. }: &Record) {
+        // Within a round, a result comes after its row, and the first of each counts.
+        let is_newer =
+            |old: Entry| (row.round, outcome.is_some()) > (old.round, old.state != State::Queued);
+        if !self.get(row.number).is_none_or(is_newer) {
+            return;
         }
-        self.reader = Some(reader);
-        Ok(pulled.len())
-    }
-
-    fn enter(&mut self, Pulled { message, stream_seq, .. }: &Pulled) {
-        self.last_seq = *stream_seq;
-        let (row, outcome) = match self.batch.kind_of(&message.subject) {
-            Some(("row", _)) => (Row::of(message, *stream_seq).number, None),
-            Some(("result", row)) if let Ok(row) = row.parse() => (row, Some(Outcome::of(message))),
-            _ => return,
-        };
-        let round = round(message);
-        if let Some(old) = self.get(row) {
-            // Within a round, a result comes after its row, and the first of each counts.
-            if (round, outcome.is_some()) <= (old.round, old.state != State::Queued) {
-                return;
-            }
-            *self.counts.of(old.state) -= 1;
-        }
-        let state = match outcome {
-            None => State::Queued,
-            Some(outcome) if outcome.is_failure() => State::Failed,
-            Some(_) => State::Succeeded,
-        };
+        self.forget(row.number);
         match outcome {
-            Some(outcome) => self.counts.add(outcome),
+            Some(outcome) => self.counts.add(*outcome, *bytes),
             None => self.counts.queued += 1,
         }
-        let bytes = parts::size(message).try_into().unwrap_or(u32::MAX);
-        self.entries.insert(row, Entry { state, round, place: Place { seq: *stream_seq, bytes } });
+        self.table.set(row.number, Some(Entry { state: state_of(*outcome), round: row.round }));
+    }
+
+    /// For a row of which the store no longer has anything.
+    pub fn forget(&mut self, row: u64) {
+        let count = match self.get(row).map(|old| old.state) {
+            None => return,
+            Some(State::Queued) => &mut self.counts.queued,
+            Some(State::Succeeded) => &mut self.counts.succeeded,
+            Some(State::Failed) => &mut self.counts.failed,
+        };
+        *count = count.saturating_sub(1);
+        self.table.set(row, None);
+    }
+
+    /// A snapshot that is not stored only costs the next reader time.
+    pub async fn save(&mut self, info: &Info) {
+        self.saved_seq = self.seq();
+        let snapshot = Snapshot { seq: self.seq(), removed: info.removed(), counts: self.counts };
+        let mut bytes = format!("{}\n", serde_json::json!(snapshot)).into_bytes();
+        self.table.write(&mut bytes);
+        let mut zipper = ZlibEncoder::new(Vec::new(), Compression::fast());
+        // Another program's stream may hold rows and results alone.
+        if info.manifest.digest.is_some()
+            && let Ok(zipped) = zipper.write_all(&bytes).and_then(|()| zipper.finish())
+        {
+            let _ = info
+                .batch
+                .put(info.batch.snapshot_subject(), HeaderMap::new(), zipped.into())
+                .await;
+        }
+    }
+
+    async fn from_snapshot(info: &Info) -> Result<Option<Self>, Error> {
+        let batch = &info.batch;
+        if info.manifest.digest.is_none() || !info.allows_direct() {
+            return Ok(None);
+        }
+        let Some(message) = batch.last(&batch.snapshot_subject()).await? else { return Ok(None) };
+        let (zipped, mut bytes) = (batch.unpack(&message).await?.unwrap_or_default(), Vec::new());
+        let unzipped =
+            ZlibDecoder::new(&zipped[..]).take(MAX_SNAPSHOT_BYTES).read_to_end(&mut bytes);
+        let mut halves = bytes.splitn(2, |&byte| byte == b'\n').filter(|_| unzipped.is_ok());
+        let head = halves.next().and_then(|head| serde_json::from_slice::<Snapshot>(head).ok());
+        Ok(head.filter(|it| it.removed == info.removed()).map(
+            |Snapshot { seq, counts, .. }| Self {
+                table: Table::read(halves.next().unwrap_or_default()),
+                counts,
+                reader: Reader::new(Wanted::Headers, seq),
+                saved_seq: seq,
+            },
+        ))
+    }
+}
+
+pub(crate) fn state_of(outcome: Option<Outcome>) -> State {
+    match outcome {
+        None => State::Queued,
+        Some(outcome) if outcome.is_failure() => State::Failed,
+        Some(_) => State::Succeeded,
     }
 }

@@ -1,10 +1,11 @@
 //! Every subject, stream and consumer name of the format.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use crate::{Batch, Store, VERSION, hex};
+use crate::{Batch, Store, hex};
 
 const MAX_ID_BYTES: usize = 64;
 
@@ -31,6 +32,11 @@ impl BatchId {
         Self(format!("{input_digest:.12}-{:.8}", hex(&Sha256::digest(name))))
     }
 
+    /// The stream of uploaded files is kept as a batch is, under a name that no batch can have.
+    pub(crate) fn of_files() -> Self {
+        Self("~files".to_owned())
+    }
+
     pub fn is_of(&self, input_digest: &str) -> bool {
         self.0.starts_with(&format!("{input_digest:.12}-"))
     }
@@ -42,10 +48,47 @@ impl std::fmt::Display for BatchId {
     }
 }
 
+/// Where JetStream's API is: its own, a domain's, or one that is imported from another account.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiPrefix(Arc<str>);
+
+impl ApiPrefix {
+    pub fn of_domain(domain: &str) -> Result<Self, &'static str> {
+        let prefix = format!("$JS.{domain}.API").parse().ok().filter(|_| !domain.contains('.'));
+        prefix.ok_or("a domain is one word, with no dot, wildcard or space")
+    }
+}
+
+impl Default for ApiPrefix {
+    fn default() -> Self {
+        Self("$JS.API".into())
+    }
+}
+
+impl FromStr for ApiPrefix {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let prefix = text.strip_suffix(".>").or(text.strip_suffix('.')).unwrap_or(text);
+        let is_allowed = |c: char| !c.is_whitespace() && !c.is_control() && !"*>".contains(c);
+        match prefix.split('.').all(|word| !word.is_empty() && word.chars().all(is_allowed)) {
+            true => Ok(Self(prefix.into())),
+            false => Err("a prefix is a subject with no wildcard, such as JS.fleet.API"),
+        }
+    }
+}
+
+impl std::fmt::Display for ApiPrefix {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.pad(&self.0)
+    }
+}
+
 impl Store {
-    /// Outside `<prefix>.v1.>`, which other accounts may reach.
+    /// Outside `<prefix>.v1.>`, which other accounts may reach. Both formats lie here, so that a
+    /// server's permissions cover both.
     pub(crate) fn subject(&self, rest: impl std::fmt::Display) -> String {
-        format!("{}.batch.v{VERSION}.{rest}", self.subjects.prefix())
+        format!("{}.batch.v1.{rest}", self.subjects.prefix())
     }
 
     /// `~` is in no prefix and no id, so two fleets never share a name.
@@ -60,7 +103,7 @@ impl Store {
 }
 
 impl Batch {
-    fn subject(&self, kind: &str, rest: impl std::fmt::Display) -> String {
+    pub(crate) fn subject(&self, kind: &str, rest: impl std::fmt::Display) -> String {
         self.store.subject(format_args!("{}.{kind}.{rest}", self.id))
     }
 
@@ -78,6 +121,10 @@ impl Batch {
 
     pub(crate) fn tries_subject(&self, row: u64, round: u32) -> String {
         self.subject("tries", format_args!("{row}.{round}"))
+    }
+
+    pub(crate) fn snapshot_subject(&self) -> String {
+        self.subject("note", "ledger")
     }
 
     /// What follows the batch's id in `subject`: the message's kind, and the rest.

@@ -5,7 +5,6 @@ use async_nats::{HeaderMap, Message};
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-use crate::batch::missing;
 use crate::record::header;
 use crate::{Batch, Error, hex};
 
@@ -17,10 +16,14 @@ const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const HEADER_ROOM: usize = 4096;
 
 impl Batch {
+    pub(crate) fn part_bytes(&self) -> usize {
+        let limit = self.store.nats.max_payload().min(MAX_MESSAGE_BYTES);
+        limit - HEADER_ROOM.min(limit / 2)
+    }
+
     /// Returns the payload that stands for `line`, with these `headers`.
     pub(crate) async fn pack(&self, line: Bytes, headers: &mut HeaderMap) -> Result<Bytes, Error> {
-        let limit = self.store.nats.max_payload().min(MAX_MESSAGE_BYTES);
-        let part_bytes = limit - HEADER_ROOM.min(limit / 2);
+        let part_bytes = self.part_bytes();
         if line.len() <= part_bytes {
             return Ok(line);
         }
@@ -35,23 +38,26 @@ impl Batch {
         Ok(Bytes::new())
     }
 
-    pub(crate) async fn unpack(&self, message: &Message) -> Result<Bytes, Error> {
+    /// `None` if a part is not found.
+    pub(crate) async fn unpack(&self, message: &Message) -> Result<Option<Bytes>, Error> {
         let Some(name) = header::<String>(message, PARTS) else {
-            return Ok(message.payload.clone());
+            return Ok(Some(message.payload.clone()));
         };
         // It goes into a subject, and any program may have written it.
         if name.len() > 128 || !name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-') {
-            return Err(missing());
+            return Ok(None);
         }
         let (size, mut line) = (size(message), Vec::new());
         for index in 0.. {
             if line.len() >= size {
                 break;
             }
-            let part = self.last(&self.part_subject(&name, index)).await?.ok_or_else(missing)?;
+            let Some(part) = self.last(&self.part_subject(&name, index)).await? else {
+                return Ok(None);
+            };
             line.extend_from_slice(&part.payload);
         }
-        Ok(line.into())
+        Ok(Some(line.into()))
     }
 }
 

@@ -22,4 +22,4 @@ pub use model::{FILE_NAMES, Files, LoadError, Model, ModelOptions, TOKENIZER_FIL
 pub use output::Choice;
 pub use output::StrictCalls;
 pub use plan::Plan;
-pub use validate::{Checked, invalid, limits, whole_in};
+pub use validate::{Checked, check_values, invalid, limits, whole_in};

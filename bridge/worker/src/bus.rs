@@ -6,6 +6,7 @@ use async_nats::connection::State;
 use async_nats::{HeaderMap, Message, PublishError};
 use futures_util::StreamExt;
 use inferry_schemas::{ErrorKind, JobError, Subjects, TraceContext};
+use inferry_store::ApiPrefix;
 use tokio_util::task::TaskTracker;
 
 /// A publish waits while the connection's queue is full. A dead server must not hold an engine call.
@@ -16,13 +17,14 @@ const MAX_BACKGROUND: usize = 16_384;
 pub(crate) struct Bus {
     pub nats: async_nats::Client,
     pub subjects: Subjects,
+    pub jetstream: ApiPrefix,
     pub worker: String,
     background: TaskTracker,
 }
 
 impl Bus {
-    pub fn new(nats: async_nats::Client, subjects: Subjects) -> Self {
-        Self { nats, subjects, worker: new_secret(), background: TaskTracker::new() }
+    pub fn new(nats: async_nats::Client, subjects: Subjects, jetstream: ApiPrefix) -> Self {
+        Self { nats, subjects, jetstream, worker: new_secret(), background: TaskTracker::new() }
     }
 
     pub fn is_connected(&self) -> bool {

@@ -2,11 +2,13 @@ use std::time::Duration;
 
 use inferry_engine::Engine;
 use inferry_schemas::Subjects;
+use inferry_store::ApiPrefix;
 use inferry_tenants::{CurrentPolicy, Policy};
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub subjects: Subjects,
+    pub jetstream: ApiPrefix,
     /// Engine calls at once.
     pub max_concurrency: u32,
     /// Jobs beyond those that can run. More get a 429.
@@ -49,6 +51,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             subjects: Subjects::default(),
+            jetstream: ApiPrefix::default(),
             max_concurrency: 256,
             max_queue: 4096,
             engine_timeout: Duration::from_secs(120),

@@ -48,7 +48,8 @@ impl Worker {
         model: Model,
         config: Config,
     ) -> Result<Self, SubscribeError> {
-        let (bus, model) = (Arc::new(Bus::new(nats, config.subjects.clone())), Arc::new(model));
+        let bus = Bus::new(nats, config.subjects.clone(), config.jetstream.clone());
+        let (bus, model) = (Arc::new(bus), Arc::new(model));
         let (jobs, draining) = (TaskTracker::new(), CancellationToken::new());
         let (placement, scheduler) = Placement::start(&bus, &engine, &model, &config).await?;
         let replies = Replies::new(Arc::clone(&bus), &config);

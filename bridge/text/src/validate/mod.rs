@@ -58,7 +58,7 @@ impl Model {
         let constraint = constraint::find(job)?;
         let sampling = sampling::sampling(self, job, &rules)?;
         let samples = whole_in("n", job.n, 1..=MAX_SAMPLES)?.unwrap_or(1);
-        let max_tokens = prompts::max_tokens(job, kind, &rules)?;
+        let max_tokens = prompts::max_tokens(job, kind, rules.min_tokens)?;
         Ok(Checked { kind, rules, constraint, sampling, samples, max_tokens, warnings })
     }
 
@@ -66,6 +66,27 @@ impl Model {
     pub fn plan(self: &Arc<Self>, kind: JobKind, job: &Job) -> Result<Plan, JobError> {
         self.check(kind, job)?.plan(self, job)
     }
+}
+
+/// The checks that need no model, for a job that is not about to run.
+pub fn check_values(kind: JobKind, job: &Job) -> Result<(), JobError> {
+    unused::check(job, kind, &mut Warnings::default())?;
+    stops(job.stop.as_ref().map_or(&[], Stop::as_slice))?;
+    sampling::logprobs(job, kind, u32::MAX)?;
+    constraint::find(job)?;
+    if kind != JobKind::Embedding {
+        KnobsAsked::from(job).over(Knobs::OPENAI)?;
+    }
+    if kind == JobKind::Chat {
+        tools::choice(job, &tools::tools(job)?)?;
+    }
+    let mut biases = job.logit_bias.iter().flatten();
+    biases
+        .try_for_each(|(key, &bias)| sampling::bias(key, bias).map(drop))
+        .map_err(|it| invalid("logit_bias", it))?;
+    whole_in("n", job.n, 1..=MAX_SAMPLES)?;
+    let min_tokens = whole_in("min_tokens", job.min_tokens, 0..=u32::MAX)?;
+    prompts::max_tokens(job, kind, min_tokens.unwrap_or(0)).map(drop)
 }
 
 impl Checked {

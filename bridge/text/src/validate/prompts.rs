@@ -86,12 +86,12 @@ pub(crate) fn prompt_name(field: &str, at: usize, count: usize) -> String {
     }
 }
 
-pub(super) fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32, JobError> {
+pub(super) fn max_tokens(job: &Job, kind: JobKind, min_tokens: u32) -> Result<u32, JobError> {
     let (field, asked) = either(
         ("max_tokens", job.max_tokens),
         ("max_completion_tokens", job.max_completion_tokens),
     )?;
-    let may_score = rules.echo || rules.prompt_logprobs.is_some();
+    let may_score = job.echo == Some(true) || job.prompt_logprobs.is_some();
     if asked == Some(0) && !may_score {
         return Err(invalid(field, "must be 1 or more; 0 goes with `echo` or `prompt_logprobs`"));
     }
@@ -102,8 +102,8 @@ pub(super) fn max_tokens(job: &Job, kind: JobKind, rules: &Rules) -> Result<u32,
         JobKind::Embedding => 1,
     };
     let max_tokens = whole_in(field, asked, u32::from(!may_score)..=u32::MAX)?.unwrap_or(default);
-    if rules.min_tokens > max_tokens {
-        let problem = format!("must be at most {field}, {max_tokens}, not {}", rules.min_tokens);
+    if min_tokens > max_tokens {
+        let problem = format!("must be at most {field}, {max_tokens}, not {min_tokens}");
         return Err(invalid("min_tokens", problem));
     }
     Ok(max_tokens)

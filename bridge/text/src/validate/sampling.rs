@@ -117,19 +117,14 @@ fn logit_bias(model: &Model, job: &Job) -> Result<Vec<(u32, f32)>, JobError> {
         return Err(unsupported("logit_bias", problem));
     }
     let check = |(key, &bias): (&String, &f64)| {
-        // Only one spelling of each id, or "7" and "07" would overwrite each other.
-        let id = (key.parse::<u32>().ok().filter(|id| id.to_string() == *key))
-            .ok_or_else(|| format!("each key must be a token id in decimal, not {key:?}"))?;
+        let (id, bias) = self::bias(key, bias)?;
         model.vocabulary.check_given(&[id])?;
         if id >= biasable_ids {
             return Err(format!(
                 "{engine} takes a bias only for ids below {biasable_ids}, not {id}"
             ));
         }
-        if !(-100.0..=100.0).contains(&bias) {
-            return Err(format!("each bias must be from -100 to 100, not {bias:?}"));
-        }
-        Ok((id, bias as f32))
+        Ok((id, bias))
     };
     if biases.len() > max_logit_bias {
         Err(format!("{engine} takes at most {max_logit_bias} entries, not {}", biases.len()))
@@ -137,6 +132,17 @@ fn logit_bias(model: &Model, job: &Job) -> Result<Vec<(u32, f32)>, JobError> {
         biases.iter().map(check).collect()
     }
     .map_err(|problem| invalid("logit_bias", problem))
+}
+
+/// One entry of `logit_bias`.
+pub(super) fn bias(key: &str, bias: f64) -> Result<(u32, f32), String> {
+    // Only one spelling of each id, or "7" and "07" would overwrite each other.
+    let id = (key.parse::<u32>().ok().filter(|id| id.to_string() == *key))
+        .ok_or_else(|| format!("each key must be a token id in decimal, not {key:?}"))?;
+    if !(-100.0..=100.0).contains(&bias) {
+        return Err(format!("each bias must be from -100 to 100, not {bias:?}"));
+    }
+    Ok((id, bias as f32))
 }
 
 fn check_engine_limits(

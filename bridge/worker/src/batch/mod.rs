@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use inferry_schemas::Tenant;
-use inferry_store::{BatchId, Row, Store};
+use inferry_store::Store;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -25,14 +25,13 @@ const MAX_HELD_BYTES: usize = 512 << 20;
 /// What the rows of a worker share.
 pub(crate) struct Rows {
     runner: Arc<Runner>,
+    store: Store,
     /// The batches' share of the slots.
     slots: usize,
     /// Each row is one of the jobs that a drain waits for.
     jobs: TaskTracker,
     pub sources: Arc<Sources>,
     draining: CancellationToken,
-    /// Every row that this worker has taken and not yet finished or handed back.
-    held: Mutex<HashSet<(BatchId, Row)>>,
     held_bytes: Semaphore,
     /// The tenants that have a task which takes their rows.
     takers: Mutex<HashSet<Tenant>>,
@@ -45,13 +44,14 @@ impl Rows {
         jobs: &TaskTracker,
         draining: &CancellationToken,
     ) -> Arc<Self> {
+        let bus = &runner.replies.bus;
         Arc::new(Self {
+            store: Store::new(bus.nats.clone(), bus.subjects.clone(), bus.jetstream.clone()),
             runner,
             slots,
             jobs: jobs.clone(),
             sources: Arc::default(),
             draining: draining.clone(),
-            held: Mutex::default(),
             held_bytes: Semaphore::new(MAX_HELD_BYTES),
             takers: Mutex::default(),
         })
@@ -59,14 +59,11 @@ impl Rows {
 
     /// Takes rows until the worker drains.
     pub fn start(self: &Arc<Self>) {
-        if self.slots > 0 {
-            let bus = &self.runner.replies.bus;
-            let watch = sources::watch(
-                Arc::clone(self),
-                Store::new(bus.nats.clone(), bus.subjects.clone()),
-            );
-            tokio::spawn(self.draining.clone().run_until_cancelled_owned(watch));
+        if self.slots == 0 {
+            return self.sources.set_obstacle(Some("its --batch-share is 0"));
         }
+        let watch = sources::watch(Arc::clone(self));
+        tokio::spawn(self.draining.clone().run_until_cancelled_owned(watch));
     }
 
     /// One of the tenant's batches has rows.

@@ -3,18 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use inferry_schemas::{ErrorKind, JobError};
 use inferry_store::line::{self, MAX_ROW_BYTES, Response};
-use inferry_store::{Delivery, Error, Outcome};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use inferry_store::{Delivery, Error, Record};
+use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use super::Rows;
 use super::run::{self, Stop};
 use super::sources::Source;
 use super::taker::Spot;
-use crate::lock;
 use crate::placement::Place;
 
 /// How often a row is run again after a lost engine or a lost worker.
@@ -23,12 +21,11 @@ const STORE_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// A failed row keeps its room for this long, so a broken engine does not race through a batch.
 const FAILURE_PAUSE: Duration = Duration::from_millis(250);
 
-pub(super) struct Held {
+struct Held {
     rows: Arc<Rows>,
     source: Arc<Source>,
     delivery: Delivery,
     bytes: Arc<Semaphore>,
-    _room: OwnedSemaphorePermit,
 }
 
 enum Ending {
@@ -36,52 +33,48 @@ enum Ending {
     HandBack(Duration),
 }
 
-impl Held {
-    /// The task that serves a row. `None` if the worker has this row already.
-    pub fn accept(
-        rows: &Arc<Rows>,
-        source: &Arc<Source>,
-        delivery: Delivery,
-        Spot { place, room, bytes }: Spot,
-    ) -> Option<impl Future<Output = ()> + use<>> {
-        lock(&rows.held).insert((delivery.batch.id().clone(), delivery.row)).then(|| {
-            let held = Self {
-                rows: Arc::clone(rows),
-                source: Arc::clone(source),
-                delivery,
-                bytes,
-                _room: room,
-            };
-            held.serve(place, Arc::clone(&source.running))
-        })
-    }
-
-    async fn serve(self, place: Place, running: Arc<()>) {
+/// The task that serves a row.
+pub(super) fn serve(
+    rows: Arc<Rows>,
+    source: Arc<Source>,
+    delivery: Delivery,
+    Spot { place, room, bytes }: Spot,
+) -> impl Future<Output = ()> {
+    let running = Arc::clone(&source.running);
+    let held = Held { rows, source, delivery, bytes };
+    async move {
         let keep = async {
             loop {
                 sleep(Delivery::KEEP_EVERY).await;
-                self.delivery.keep().await;
+                held.delivery.keep().await;
             }
         };
         let ending = tokio::select! {
-            ending = self.work(place, running) => ending,
+            ending = held.work(place, running) => ending,
             never = keep => never,
         };
+        let Held { rows, source, delivery, .. } = held;
+        if rows.draining.is_cancelled() {
+            source.queue.release().await;
+        }
         match ending {
-            Ok(Ending::Stored) => self.delivery.finish().await,
-            Ok(Ending::HandBack(delay)) => self.delivery.hand_back(delay).await,
+            Ok(Ending::Stored) => delivery.finish().await,
+            Ok(Ending::HandBack(delay)) => delivery.hand_back(delay).await,
             Err(error) => {
-                let (batch, row) = (self.delivery.batch.id(), self.delivery.row.number);
+                let (batch, row) = (delivery.batch().id(), delivery.row.number);
                 tracing::debug!(%batch, row, %error, "handed a row back");
-                self.delivery.hand_back(Delivery::KEEP_EVERY).await;
+                delivery.hand_back(Delivery::KEEP_EVERY).await;
             }
         }
+        drop(room);
     }
+}
 
+impl Held {
     async fn work(&self, place: Place, running: Arc<()>) -> Result<Ending, Error> {
-        let Delivery { batch, row, .. } = &self.delivery;
+        let (batch, row) = (self.delivery.batch(), &self.delivery.row);
         // Even on a first delivery: a server that was killed forgets its last acknowledgements.
-        if batch.has_result(*row).await? {
+        if self.delivery.has_result().await? {
             return Ok(Ending::Stored);
         }
         let size = self.delivery.bytes();
@@ -109,7 +102,7 @@ impl Held {
         let outcome = self.source.ended.run_until_cancelled(job).await;
         drop(running);
         match outcome.unwrap_or(Err(Stop::NotNow(Duration::ZERO))) {
-            Ok((body, usage)) => self.store(self.response(&line).success(&body, usage)).await,
+            Ok(result) => self.store(result).await,
             Err(Stop::Failed(error)) if !error.retryable || rerun == MAX_RERUNS => {
                 self.fail(&line, &error).await
             }
@@ -128,17 +121,14 @@ impl Held {
         }
     }
 
-    fn response<'a>(&'a self, request: &'a [u8]) -> Response<'a> {
-        Response { batch: self.delivery.batch.id(), row: self.delivery.row, request }
+    async fn fail(&self, request: &[u8], error: &JobError) -> Result<Ending, Error> {
+        let response =
+            Response { batch: self.delivery.batch().id(), row: self.delivery.row, request };
+        self.store(response.failure(error)).await
     }
 
-    async fn fail(&self, line: &[u8], error: &JobError) -> Result<Ending, Error> {
-        self.store(self.response(line).failure(error)).await
-    }
-
-    async fn store(&self, (outcome, line): (Outcome, Bytes)) -> Result<Ending, Error> {
-        let Delivery { batch, row, .. } = &self.delivery;
-        self.write(|| batch.put_result(*row, outcome, line.clone())).await?;
+    async fn store(&self, result: Record) -> Result<Ending, Error> {
+        self.write(|| self.delivery.put_result(result.clone())).await?;
         Ok(Ending::Stored)
     }
 
@@ -147,7 +137,7 @@ impl Held {
     where
         F: Future<Output = Result<(), Error>>,
     {
-        let (batch, row) = (&self.delivery.batch, self.delivery.row.number);
+        let (batch, row) = (self.delivery.batch(), self.delivery.row.number);
         let mut has_warned = false;
         loop {
             let Err(error) = attempt().await else { return Ok(()) };
@@ -163,11 +153,5 @@ impl Held {
             }
             sleep(STORE_AGAIN_AFTER).await;
         }
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        lock(&self.rows.held).remove(&(self.delivery.batch.id().clone(), self.delivery.row));
     }
 }

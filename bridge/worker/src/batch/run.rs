@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use inferry_api::{Response as _, openai};
-use inferry_schemas::{ErrorKind, JobError, Tenant, Usage};
-use inferry_store::{Delivery, line};
+use inferry_schemas::{ErrorKind, JobError, Tenant};
+use inferry_store::{Delivery, Record, line};
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 use tracing::field::Empty;
@@ -42,13 +42,13 @@ impl From<JobError> for Stop {
     }
 }
 
-/// Returns the body that the gateway would answer the row's request with.
+/// Returns the row's result, whose body is what the gateway would answer.
 pub(super) async fn job(
     rows: &Rows,
     row: (&Tenant, &Delivery),
     line: Bytes,
     place: Place,
-) -> Result<(Vec<u8>, Usage), Stop> {
+) -> Result<Record, Stop> {
     let (mut place, mut restarts) = (Some(place), 0);
     loop {
         let place = place.take().unwrap_or_else(|| rows.runner.placement.open());
@@ -65,16 +65,17 @@ async fn attempt(
     line: Bytes,
     mut place: Place,
     restarts: u8,
-) -> Result<(Vec<u8>, Usage), Stop> {
-    let (runner, batch, row) = (&*rows.runner, delivery.batch.id(), delivery.row.number);
+) -> Result<Record, Stop> {
+    let (runner, batch, row) = (&*rows.runner, delivery.batch().id(), delivery.row.number);
     let (model, owner) = (Arc::clone(&runner.model), Owner::admit(runner, tenant.clone()));
-    let (kind, request, response) = json_work(runner, tenant, line.len(), move || {
-        let line::Request { kind, body, .. } = line::Request::parse(&line)?;
+    let text = line.clone();
+    let (kind, request, response, digest) = json_work(runner, tenant, line.len(), move || {
+        let row @ line::Request { kind, body, .. } = line::Request::parse(&text)?;
         let created = jiff::Timestamp::now().as_second().unsigned_abs();
         let parsed = openai::request(kind, body, created)?;
         let request =
             owner.and_then(|it| Request::of_row(&model, (kind, it), parsed.job, restarts));
-        Ok((kind, request, parsed.response))
+        Ok((kind, request, parsed.response, row.digest()))
     })
     .await?;
 
@@ -105,7 +106,8 @@ async fn attempt(
 
     let lost = |_| JobError::new(ErrorKind::Internal, "the row's answer was lost");
     let (answer, bytes) = answer.await.map_err(lost)?;
-    Ok((json_work(runner, tenant, bytes, move || response.whole(&answer)).await?, usage))
+    let body = json_work(runner, tenant, bytes, move || response.whole(&answer)).await?;
+    Ok(line::Response { batch, row: delivery.row, request: &line }.success(&body, usage, digest))
 }
 
 async fn json_work<T: Send + 'static>(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use inferry_schemas::Tenant;
-use inferry_store::{BatchId, Error, Info, Queue, Store};
+use inferry_store::{BatchId, Error, Info, Queue};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -34,6 +34,7 @@ pub(crate) struct Sources {
     /// Those with rows that wait, or that run somewhere and may come back.
     awake: Mutex<HashMap<BatchId, Arc<Source>>>,
     needs_listing: Notify,
+    obstacle: Mutex<Option<&'static str>>,
 }
 
 pub(super) struct Source {
@@ -84,6 +85,15 @@ impl Source {
 }
 
 impl Sources {
+    /// Why this worker takes no rows at all, for a submitter to tell its user.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        *lock(&self.obstacle)
+    }
+
+    pub(super) fn set_obstacle(&self, obstacle: Option<&'static str>) {
+        *lock(&self.obstacle) = obstacle;
+    }
+
     pub fn any_awake(&self, tenant: &Tenant) -> bool {
         lock(&self.awake).values().any(|source| source.tenant == *tenant)
     }
@@ -91,7 +101,7 @@ impl Sources {
     /// The rows that no worker has finished. `None` if JetStream does not tell in time.
     pub async fn backlog(&self) -> Option<u64> {
         let awake = Vec::from_iter(lock(&self.awake).values().cloned());
-        let counts = awake.into_iter().map(|source| async move { source.queue.backlog().await });
+        let counts = awake.into_iter().map(|source| async move { source.queue.rows_left().await });
         let counts = stream::iter(Vec::from_iter(counts)).buffer_unordered(CHECKS_AT_ONCE);
         let sum = counts.try_fold(0, |sum, rows| std::future::ready(Ok(rows.saturating_add(sum))));
         timeout(BACKLOG_PATIENCE, sum).await.ok()?.ok()
@@ -134,7 +144,7 @@ impl Sources {
         }
         let now = Instant::now();
         let new = || Source {
-            queue: info.batch.queue(model),
+            queue: info.queue(model),
             tenant: info.manifest.tenant(),
             ended: CancellationToken::new(),
             running: Arc::default(),
@@ -146,14 +156,17 @@ impl Sources {
 }
 
 /// Keeps the sources up to date. Never ends.
-pub(super) async fn watch(rows: Arc<Rows>, store: Store) {
+pub(super) async fn watch(rows: Arc<Rows>) {
+    let store = &rows.store;
     let mut changes = stream::iter(store.changes().await).flatten().chain(stream::pending());
     let (mut backoff, mut complaints) = (LEAST_LIST_PAUSE, BTreeSet::new());
     loop {
-        let pause = match store.list().await {
+        let listed = store.list().await;
+        rows.sources.set_obstacle(listed.as_ref().err().and_then(obstacle));
+        let pause = match listed {
             Ok(batches) => {
                 let pause = LIST_EVERY.max(LIST_PAUSE_PER_BATCH * batches.len() as u32);
-                let troubles = update(&rows, &store, batches).await;
+                let troubles = update(&rows, batches).await;
                 for (batch, cause) in troubles.difference(&complaints) {
                     tracing::warn!(%batch, cause, "can't take rows");
                 }
@@ -179,17 +192,27 @@ pub(super) async fn watch(rows: Arc<Rows>, store: Store) {
     }
 }
 
+fn obstacle(error: &Error) -> Option<&'static str> {
+    match error {
+        Error::NoJetStream => Some(
+            "it finds no JetStream. On a leaf node it needs --js-domain, and in another account \
+             --js-api-prefix",
+        ),
+        Error::Silent => Some(
+            "JetStream does not answer it. Its user may lack permission, or its --js-domain or \
+             --js-api-prefix may be wrong",
+        ),
+        _ => None,
+    }
+}
+
 /// Returns what went wrong with which batch.
-async fn update(
-    rows: &Arc<Rows>,
-    store: &Store,
-    batches: Vec<Info>,
-) -> BTreeSet<(BatchId, String)> {
+async fn update(rows: &Arc<Rows>, batches: Vec<Info>) -> BTreeSet<(BatchId, String)> {
     let mut unlisted: BTreeSet<_> = lock(&rows.sources.all).keys().cloned().collect();
     batches.iter().for_each(|info| _ = unlisted.remove(info.batch.id()));
     for id in unlisted {
         // A listing also leaves out a stream that is electing a leader.
-        if matches!(store.find(&id).await, Ok(None)) {
+        if matches!(rows.store.find(&id).await, Ok(None)) {
             rows.sources.end(&id);
         }
     }
@@ -217,6 +240,8 @@ async fn check(rows: &Arc<Rows>, info: &Info) -> Result<(), Error> {
         return Ok(());
     } else if info.manifest.cancelled {
         sources.end(id);
+        return Ok(());
+    } else if info.manifest.is_unread() {
         return Ok(());
     } else if !info.allows_direct() {
         return Err(Error::Unavailable("the batch's stream needs `allow_direct`".to_owned()));

@@ -9,8 +9,7 @@ use inferry_schemas::{JobError, Tenant};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
-use super::row::Held;
-use super::{MAX_HELD_BYTES, Rows};
+use super::{MAX_HELD_BYTES, Rows, row};
 use crate::lock;
 use crate::placement::Place;
 
@@ -63,10 +62,7 @@ pub(super) async fn take_rows(rows: Arc<Rows>, tenant: Tenant) {
         }
         for (delivery, spot) in taken.into_iter().flatten().zip(std::iter::from_fn(|| spots.pop()))
         {
-            // After a restart the server sends again what is still running here.
-            if let Some(task) = Held::accept(&rows, &source, delivery, spot) {
-                rows.jobs.spawn(task);
-            }
+            rows.jobs.spawn(row::serve(Arc::clone(&rows), Arc::clone(&source), delivery, spot));
         }
     }
 }

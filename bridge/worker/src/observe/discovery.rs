@@ -47,6 +47,7 @@ impl Discovery {
         served.fingerprint = model.fingerprint().to_owned();
         served.context_length = model.context_length();
         served.kinds = model.kinds().iter().map(|kind| kind.as_str().to_owned()).collect();
+        served.batch_format = Some(inferry_store::VERSION);
         let started = jiff::Timestamp::now().to_string();
         Self { served, started, host: host(), bus, gauges }
     }
@@ -76,7 +77,9 @@ impl Discovery {
     fn describe(&self, subject: &str) -> Value {
         let Some(verb) = subject.strip_prefix("$SRV.").and_then(|rest| rest.split('.').next())
         else {
-            return json!(self.served);
+            let mut served = self.served.clone();
+            served.batch_obstacle = self.gauges.batches.obstacle().map(str::to_owned);
+            return json!(served);
         };
         let mut body = json!({
             "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),

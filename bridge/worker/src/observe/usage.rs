@@ -111,7 +111,12 @@ impl Outbox {
         for _ in 0..MAX_STREAM_QUERIES {
             let query = Request::new().payload(json!({"subject": subject}).to_string().into());
             let query = query.timeout(Some(RESEND_AFTER));
-            match self.bus.nats.send_request("$JS.API.STREAM.NAMES", query).await {
+            match self
+                .bus
+                .nats
+                .send_request(format!("{}.STREAM.NAMES", self.bus.jetstream), query)
+                .await
+            {
                 Ok(reply) if let Some(total) = fields(&reply.payload)["total"].as_u64() => {
                     return lock(&self.state).has_stream |= total > 0;
                 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use indicatif::{HumanBytes, HumanCount};
-use inferry_batch::{Input, Output, Summary, has_ended, rows};
+use inferry_batch::{Input, Output, Summary, has_ended, rows, why_idle};
+use inferry_client::Client;
 use inferry_store::{Counts, Info, Ledger, Store};
 use jiff::Timestamp;
 use serde_json::json;
@@ -30,7 +31,7 @@ pub fn faults(input: &Input) {
 }
 
 pub fn check(input: &Input) -> ExitCode {
-    let models: Vec<_> = input.models.keys().collect();
+    let models: Vec<_> = input.models.iter().map(|(model, _)| model).collect();
     let (rows, bad) = (HumanCount(input.rows), HumanCount(input.bad_rows));
     note(&format!("{rows} rows, {bad} bad. Models: {models:?}"));
     exit_status(input.bad_rows == 0)
@@ -62,18 +63,24 @@ fn tokens(counts: Counts) -> String {
     format!("{prompt} prompt and {completion} completion tokens")
 }
 
+/// A gateway's batch keeps its counts after its files have been deleted.
+fn counts(info: &Info, ledger: &Ledger) -> Counts {
+    info.manifest.api.counts.unwrap_or(ledger.counts())
+}
+
 fn state(info: &Info, ledger: &Ledger) -> &'static str {
-    let (counts, rows) = (ledger.counts(), rows(info, ledger));
+    let (counts, rows) = (counts(info, ledger), rows(info, ledger));
     match has_ended(info, ledger) {
         true if counts.finished() >= rows => "finished",
         true => "cancelled",
-        false if counts.queued + counts.finished() < rows => "submitting",
+        false if info.manifest.is_unread() || counts.known() < rows => "submitting",
         false => "running",
     }
 }
 
 fn as_json(info: &Info, ledger: &Ledger) -> String {
-    let Counts { queued, succeeded, failed, prompt_tokens, completion_tokens } = ledger.counts();
+    let Counts { queued, succeeded, failed, prompt_tokens, completion_tokens, .. } =
+        counts(info, ledger);
     let batch = json!({
         "id": info.batch.id().to_string(),
         "state": state(info, ledger),
@@ -102,10 +109,14 @@ fn input_name(info: &Info) -> String {
     info.manifest.input.as_deref().unwrap_or("-").escape_debug().to_string()
 }
 
-pub async fn status(info: &Info, json: bool) -> anyhow::Result<()> {
+pub async fn status(client: &Client, mut info: Info, json: bool) -> anyhow::Result<()> {
     let mut full_notices = info.batch.full_notices().await?;
-    let ledger = Ledger::read(info).await?;
-    let (counts, state) = (ledger.counts(), state(info, &ledger));
+    let ledger = Ledger::read(&info).await?;
+    if !has_ended(&info, &ledger) && info.is_filling() {
+        info.grow().await?;
+    }
+    let info = &info;
+    let (counts, state) = (counts(info, &ledger), state(info, &ledger));
     let kept = match info.manifest.retention_seconds.and_then(|seconds| seconds.try_into().ok()) {
         Some(seconds) => {
             format!("for {:#} after the last write", jiff::SignedDuration::from_secs(seconds))
@@ -128,10 +139,15 @@ pub async fn status(info: &Info, json: bool) -> anyhow::Result<()> {
     if state == "submitting" {
         note("Not all rows are queued. If their submitter has ended, run its command again.");
     }
-    if !has_ended(info, &ledger)
-        && let Ok(Some(full)) = tokio::time::timeout(FULL_NOTICE_WAIT, full_notices.next()).await
-    {
-        note(&format!("warning: {full}"));
+    if has_ended(info, &ledger) {
+        return Ok(());
+    }
+    let full = tokio::time::timeout(FULL_NOTICE_WAIT, full_notices.next());
+    let client = client.clone().with_tenant(info.manifest.tenant());
+    let cause = async { anyhow::Ok(why_idle(info, &client.models().await?, false).await?) };
+    match tokio::join!(full, cause) {
+        (Ok(Some(full)), _) => note(&format!("warning: {full}")),
+        (_, cause) => cause?.iter().for_each(|cause| note(&format!("warning: {cause}"))),
     }
     Ok(())
 }
@@ -149,7 +165,7 @@ pub async fn list(store: &Store, json: bool) -> anyhow::Result<()> {
             Err(_) if store.find(info.batch.id()).await?.is_none() => continue,
             ledger => ledger?,
         };
-        let counts = ledger.counts();
+        let counts = counts(&info, &ledger);
         let text = line([
             &info.batch.id().to_string(),
             state(&info, &ledger),

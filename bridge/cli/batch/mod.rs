@@ -1,24 +1,27 @@
-use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+//! The `batch` commands.
+
+mod report;
+mod source;
+
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::ensure;
-use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
-use inferry_batch::{Input, Options, Output, Progress, Submission, Unfinished, Unserved};
+use clap::builder::BoolishValueParser;
+use inferry_batch::{Output, Progress, Submission, Unfinished};
 use inferry_client::Client;
-use inferry_schemas::Tenant;
 use inferry_store::{BatchId, Store};
-use jiff::{Span, SpanRelativeTo, Unit};
 
-use crate::batch_report as report;
+use source::Source;
+pub use source::seconds;
+
 use crate::bus::Bus;
 use crate::signals::{INTERRUPTED, Signals};
 use crate::terminal::{self, note};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Run a file of OpenAI batch rows and write their results. The same command again resumes
+    /// Run a file's rows and write their results. The same command again resumes
     ///
     /// Exits with 0 if every row succeeded, 3 if some failed, and 1 if the batch could not run.
     Run {
@@ -72,35 +75,6 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
-pub struct Source {
-    /// A JSONL file in OpenAI's batch format, gzipped or not; `-` is standard input
-    #[arg(value_name = "IN")]
-    input: PathBuf,
-    #[command(flatten)]
-    bus: Bus,
-    /// Whose batch it is [default: default]
-    #[arg(long, env = "INFERRY_TENANT", value_name = "NAME")]
-    tenant: Option<Tenant>,
-    /// Only check the file, which needs no NATS server
-    #[arg(long, env = "INFERRY_CHECK", value_parser = BoolishValueParser::new())]
-    check: bool,
-    /// Run again the rows that failed or were cancelled
-    #[arg(long, env = "INFERRY_RETRY_FAILED", value_parser = BoolishValueParser::new())]
-    retry_failed: bool,
-    /// What to do if no worker serves a row's model
-    #[arg(long, env = "INFERRY_IF_UNSERVED", value_name = "ACTION", default_value = "stop")]
-    #[arg(value_parser = PossibleValuesParser::new(["stop", "wait", "fail"]).map(unserved))]
-    if_unserved: Unserved,
-    /// How many servers of a NATS cluster keep a copy [default: 1]
-    #[arg(long, env = "INFERRY_REPLICAS", value_name = "N")]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..=5))]
-    replicas: Option<u8>,
-    /// Delete the batch this long after its last write, such as 12h or 7d [default: forever]
-    #[arg(long, env = "INFERRY_RETENTION", value_name = "TIME", value_parser = retention)]
-    retention: Option<Retention>,
-}
-
-#[derive(clap::Args)]
 pub struct View {
     #[command(flatten)]
     bus: Bus,
@@ -115,26 +89,6 @@ pub struct Batches {
     ids: Vec<BatchId>,
     #[command(flatten)]
     bus: Bus,
-}
-
-#[derive(Clone, Copy)]
-struct Retention(Option<u64>);
-
-fn retention(text: &str) -> Result<Retention, &'static str> {
-    let seconds = |span: Span| span.total((Unit::Second, SpanRelativeTo::days_are_24_hours())).ok();
-    match text.parse().ok().and_then(seconds) {
-        Some(seconds @ 1.0..) => Ok(Retention(Some(seconds as u64))),
-        _ if text == "forever" => Ok(Retention(None)),
-        _ => Err("use a time such as 90m, 12h, 7d or 2w, or `forever`"),
-    }
-}
-
-fn unserved(action: String) -> Unserved {
-    match action.as_str() {
-        "wait" => Unserved::Wait,
-        "fail" => Unserved::Fail,
-        _ => Unserved::Stop,
-    }
 }
 
 pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -172,17 +126,19 @@ pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
                 (_, true) => Unfinished::Wait,
                 _ => Unfinished::Refuse,
             };
-            let (output, (_, store)) = (Output::new(&output)?, connect(&bus).await?);
+            let (output, (client, store)) = (Output::new(&output)?, connect(&bus).await?);
             let results = async {
                 let summary =
-                    inferry_batch::results(&store, &id, &output, unfinished, &progress).await?;
+                    inferry_batch::results((&client, &store), &id, &output, unfinished, &progress)
+                        .await?;
                 progress.clear();
                 Ok(report::summary(&summary, &output, started.elapsed()))
             };
             return until_signal(results, &progress).await;
         }
         Command::Status { id, view } => {
-            report::status(&connect(&view.bus).await?.1.open(&id).await?, view.json).await?;
+            let (client, store) = connect(&view.bus).await?;
+            report::status(&client, store.open(&id).await?, view.json).await?;
         }
         Command::List(view) => report::list(&connect(&view.bus).await?.1, view.json).await?,
         Command::Cancel(Batches { ids, bus }) => {
@@ -205,39 +161,9 @@ pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-impl Source {
-    fn read(&self, output: Option<&Output>) -> anyhow::Result<Input> {
-        let is_typed = self.input == Path::new("-") && std::io::stdin().is_terminal();
-        ensure!(!is_typed, "name a file, or pipe one in");
-        let input = Input::read(&self.input, output)?;
-        report::faults(&input);
-        Ok(input)
-    }
-
-    async fn with_submission(
-        &self,
-        input: &Input,
-        progress: &Progress,
-        work: impl AsyncFnOnce(Submission<'_>) -> anyhow::Result<ExitCode>,
-    ) -> anyhow::Result<ExitCode> {
-        let (client, store) = connect(&self.bus).await?;
-        let client = client.with_tenant(self.tenant.clone().unwrap_or_default());
-        let options = Options {
-            tenant: self.tenant.clone(),
-            replicas: self.replicas,
-            retention_seconds: self.retention.map(|retention| retention.0),
-            retry_failed: self.retry_failed,
-            unserved: self.if_unserved,
-        };
-        let submission =
-            Submission { client: &client, store: &store, input, options: &options, progress };
-        until_signal(work(submission), progress).await
-    }
-}
-
 async fn connect(bus: &Bus) -> anyhow::Result<(Client, Store)> {
     let client = bus.connect().await?;
-    let store = Store::new(client.nats().clone(), bus.subjects.clone());
+    let store = bus.store(&client)?;
     Ok((client, store))
 }
 
