@@ -41,14 +41,14 @@ impl Passes<'_> {
                 tokio::time::sleep(HELD_RESULTS_WAIT).await;
                 continue;
             }
-            let (collected, missing) = self.shelf.collect(&info, &ledger, progress).await?;
+            let missing = self.shelf.collect(&info, &ledger, progress).await?;
             if missing.is_empty() && has_ended(&info, &ledger) {
                 self.cancel_rest(&info)?;
                 return Ok((info, ledger));
             } else if full.is_none() && !info.was_purged() {
                 return Err(StoreError::missing().into());
             }
-            self.make_room(&mut info, &mut ledger, collected, full).await?;
+            self.make_room(&mut info, &mut ledger, full).await?;
             missing.into_iter().for_each(|row| ledger.forget(row));
         }
     }
@@ -62,7 +62,7 @@ impl Passes<'_> {
         loop {
             queue(input, info, ledger, &mut self.plan, progress).await?;
             while !self.plan.requeue {
-                if until(is_over, client, info, ledger, progress).await? {
+                if until(is_over, client, info, (ledger, &mut self.shelf), progress).await? {
                     return Ok(());
                 }
                 self.plan.requeue = is_drained(info).await?;
@@ -75,10 +75,10 @@ impl Passes<'_> {
         &mut self,
         info: &mut Info,
         ledger: &mut Ledger,
-        collected: u64,
         full: Option<StoreError>,
     ) -> Result<(), Error> {
         let Submission { client, input, progress, .. } = *self.submission;
+        let collected = std::mem::take(&mut self.shelf.collected);
         let rows = collected + ledger.counts().queued;
         if let Some(full) = full.as_ref().filter(|_| collected == 0) {
             let is_unserved =

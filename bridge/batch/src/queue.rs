@@ -110,7 +110,7 @@ pub(crate) async fn restore(
     };
     if info.was_purged() || rows.is_empty() {
         for rows in rows.chunks(1) {
-            read(rows)?.iter().for_each(|record| ledger.enter(record));
+            read(rows)?.iter().for_each(|record| _ = ledger.enter(record));
         }
         return Ok(());
     }

@@ -62,8 +62,9 @@ pub async fn results(
         let mut ledger = Ledger::read_stored(&info).await?;
         let is_over = |info: &Info, ledger: &Ledger| has_ended(info, ledger) || info.was_purged();
         while unfinished == Unfinished::Wait
-            && !until(is_over, client, &mut info, &mut ledger, progress).await?
-        {}
+            && !until(is_over, client, &mut info, (&mut ledger, &mut shelf), progress).await?
+        {
+        }
         let (counts, rows) = (ledger.counts(), rows(&info, &ledger));
         if unfinished != Unfinished::Partial {
             if info.was_purged() {
@@ -73,7 +74,7 @@ pub async fn results(
             }
         }
         match shelf.collect(&info, &ledger, progress).await? {
-            (_, missing) if missing.is_empty() || info.was_purged() => Ok((info, ledger)),
+            missing if missing.is_empty() || info.was_purged() => Ok((info, ledger)),
             _ => Err(inferry_store::Error::missing().into()),
         }
     };

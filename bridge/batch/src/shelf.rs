@@ -20,6 +20,8 @@ pub(crate) struct Shelf {
     places: BTreeMap<u64, Place>,
     /// It has lines that the store does not, so it must outlive a run that is broken off.
     pub is_needed: bool,
+    /// How many results have come from the store.
+    pub collected: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +51,7 @@ impl Shelf {
     fn of(file: File, path: &Path) -> Result<Self, Error> {
         let bytes = file.metadata().map_err(Error::file("read", path))?.len();
         let (file, places) = (BufWriter::with_capacity(1 << 16, file), BTreeMap::new());
-        Ok(Self { path: path.to_owned(), file, bytes, places, is_needed: bytes > 0 })
+        Ok(Self { path: path.to_owned(), file, bytes, places, is_needed: bytes > 0, collected: 0 })
     }
 
     /// Before anything is added: takes up each line that is there, if `row_of` names its row.
@@ -83,6 +85,7 @@ impl Shelf {
         written.map_err(Error::file("write", &self.path))?;
         self.places.insert(row, Place { offset: self.bytes + 1, bytes: line.len() as u32, round });
         self.bytes += line.len() as u64 + 1;
+        self.collected += u64::from(round != EARLIER);
         Ok(())
     }
 
@@ -101,21 +104,20 @@ impl Shelf {
         synced.map_err(Error::file("write", &self.path))
     }
 
-    /// Takes the store's results that are not here, and returns how many, and the rows that `ledger`
+    /// Takes the store's results that are not here, and returns the rows that `ledger`
     /// takes for finished and that have none. A cancelled batch's other rows get an error line.
     pub async fn collect(
         &mut self,
         info: &Info,
         ledger: &Ledger,
         progress: &Progress,
-    ) -> Result<(u64, Vec<u64>), Error> {
+    ) -> Result<Vec<u64>, Error> {
         let is_new = |row, it: Entry| self.places.get(&row).is_none_or(|own| own.round != it.round);
-        let (mut results, mut count) = (ledger.results(info, is_new), 0);
+        let mut results = ledger.results(info, is_new);
         while let Some(records) = results.next().await? {
             for record in records {
                 self.add(record.row.number, record.row.round, &record.line)?;
-                count += 1;
-                if count % 100 == 0 {
+                if self.collected % 100 == 0 {
                     progress.step("Fetching", self.places.len() as u64, ledger.counts().finished());
                 }
             }
@@ -133,7 +135,7 @@ impl Shelf {
                 )?;
             }
         }
-        Ok((count, missing))
+        Ok(missing)
     }
 }
 

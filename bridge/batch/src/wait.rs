@@ -7,6 +7,7 @@ use inferry_client::Client;
 use inferry_store::{Info, Ledger};
 
 use crate::idle::STALL;
+use crate::shelf::Shelf;
 use crate::{Error, Progress, why_idle};
 
 /// A short batch is looked at often, and a long one less.
@@ -26,12 +27,13 @@ pub fn has_ended(info: &Info, ledger: &Ledger) -> bool {
         || !manifest.is_unread() && counts.queued == 0 && counts.finished() >= rows(info, ledger)
 }
 
-/// Returns true once the batch `is_over`, and false if no row has finished for a while.
+/// Returns true once the batch `is_over`, and false if no row has finished for a while. Results go on
+/// the shelf as they come.
 pub(crate) async fn until(
     is_over: impl Fn(&Info, &Ledger) -> bool,
     client: &Client,
     info: &mut Info,
-    ledger: &mut Ledger,
+    (ledger, shelf): (&mut Ledger, &mut Shelf),
     progress: &Progress,
 ) -> Result<bool, Error> {
     let mut full_notices = info.batch.full_notices().await?;
@@ -49,7 +51,9 @@ pub(crate) async fn until(
         tokio::time::sleep(tick).await;
         tick = (tick * 2).min(LONGEST_TICK);
         info.refresh().await?;
-        ledger.catch_up(info).await?;
+        while let Some(results) = ledger.next_results(info).await? {
+            results.iter().try_for_each(|it| shelf.add(it.row.number, it.row.round, &it.line))?;
+        }
         if ledger.counts() != before {
             moved = Instant::now();
         }

@@ -34,8 +34,9 @@ impl Info {
     /// Queues lines of the input, all of one round, as one block for the workers of `model`.
     pub async fn put_rows(&self, model: &str, rows: &[Record]) -> Result<(), Error> {
         let Some(first) = rows.first() else { return Ok(()) };
-        let headers = record::row_headers(first.row, rows, self.removed());
-        self.batch.put(self.batch.row_subject(model), headers, record::join_lines(rows)).await
+        let mut headers = record::row_headers(first.row, rows, self.removed());
+        let payload = record::join_lines(rows, &mut headers);
+        self.batch.put(self.batch.row_subject(model), headers, payload).await
     }
 
     /// Stores lines of the output, all of one round, for rows that need no worker.
@@ -64,7 +65,8 @@ impl Batch {
     ) -> Result<(), Error> {
         for _ in 0..2 {
             let mut headers = record::result_headers(key, &results, &known.rows);
-            let payload = self.pack(record::join_lines(&results), &mut headers).await?;
+            let lines = record::join_lines(&results, &mut headers);
+            let payload = self.pack(lines, &mut headers).await?;
             let subject = self.result_subject(key.number);
             if let Some(seq) = self.put_after(known.seq, &subject, headers, payload).await? {
                 known.seq = seq;

@@ -1,22 +1,16 @@
 //! Where each row of a batch stands, from the headers of its messages. Whoever has read many of them
 //! stores a snapshot, so the next reader needs only those that came after it.
 
-use std::io::{Read, Write};
-
 use async_nats::HeaderMap;
-use flate2::Compression;
-use flate2::read::ZlibDecoder;
-use flate2::write::ZlibEncoder;
 use serde::{Deserialize, Serialize};
 
 use crate::reader::{Reader, Wanted};
 use crate::table::Table;
-use crate::{Entry, Error, Info, Outcome, Record, State};
+use crate::{Entry, Error, Info, Outcome, Record, State, parts, record};
 
 /// Fewer messages are quicker to read again. A large batch's snapshot is larger, and so rarer.
 const MESSAGES_PER_SNAPSHOT: u64 = 256;
 const ROWS_PER_MESSAGE_MORE: u64 = 200;
-const MAX_SNAPSHOT_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -111,22 +105,45 @@ impl Ledger {
 
     /// Reads what has been stored since the last call, however long ago that was.
     pub async fn catch_up(&mut self, info: &Info) -> Result<(), Error> {
+        self.reader.want(Wanted::Headers);
         while let Some(stored) = self.reader.next(info).await? {
-            info.batch.records_in(&stored).iter().for_each(|record| self.enter(record));
+            info.batch.records_in(&stored).iter().for_each(|record| _ = self.enter(record));
         }
+        self.save_if_due(info).await;
+        Ok(())
+    }
+
+    /// The same, a message at a time, with the results that it brings. The server still has those in
+    /// memory, so they cost it less now than later. One that can't be read is left out.
+    pub async fn next_results(&mut self, info: &Info) -> Result<Option<Vec<Record>>, Error> {
+        self.reader.want(Wanted::All);
+        let Some(stored) = self.reader.next(info).await? else {
+            self.save_if_due(info).await;
+            return Ok(None);
+        };
+        let mut records = info.batch.records_in(&stored);
+        let has_results = records.iter().any(|record| record.outcome.is_some());
+        if has_results && let Ok(Some(payload)) = info.batch.unpack(&stored.message).await {
+            record::split_lines(&mut records, payload);
+        }
+        records.retain(|record| self.enter(record) && !record.line.is_empty());
+        Ok(Some(records))
+    }
+
+    async fn save_if_due(&mut self, info: &Info) {
         let due = MESSAGES_PER_SNAPSHOT + self.counts.known() / ROWS_PER_MESSAGE_MORE;
         if self.seq().saturating_sub(self.saved_seq) >= due {
             self.save(info).await;
         }
-        Ok(())
     }
 
-    pub fn enter(&mut self, Record { row, outcome, bytes, .. }: &Record) {
+    /// Returns whether the record counts.
+    pub fn enter(&mut self, Record { row, outcome, bytes, .. }: &Record) -> bool {
         // Within a round, a result comes after its row, and the first of each counts.
         let is_newer =
             |old: Entry| (row.round, outcome.is_some()) > (old.round, old.state != State::Queued);
         if !self.get(row.number).is_none_or(is_newer) {
-            return;
+            return false;
         }
         self.forget(row.number);
         match outcome {
@@ -134,6 +151,7 @@ impl Ledger {
             None => self.counts.queued += 1,
         }
         self.table.set(row.number, Some(Entry { state: state_of(*outcome), round: row.round }));
+        true
     }
 
     /// For a row of which the store no longer has anything.
@@ -154,15 +172,11 @@ impl Ledger {
         let snapshot = Snapshot { seq: self.seq(), removed: info.removed(), counts: self.counts };
         let mut bytes = format!("{}\n", serde_json::json!(snapshot)).into_bytes();
         self.table.write(&mut bytes);
-        let mut zipper = ZlibEncoder::new(Vec::new(), Compression::fast());
+        let mut headers = HeaderMap::new();
+        let payload = parts::compress(bytes, &mut headers);
         // Another program's stream may hold rows and results alone.
-        if info.manifest.digest.is_some()
-            && let Ok(zipped) = zipper.write_all(&bytes).and_then(|()| zipper.finish())
-        {
-            let _ = info
-                .batch
-                .put(info.batch.snapshot_subject(), HeaderMap::new(), zipped.into())
-                .await;
+        if info.manifest.digest.is_some() {
+            let _ = info.batch.put(info.batch.snapshot_subject(), headers, payload).await;
         }
     }
 
@@ -172,10 +186,8 @@ impl Ledger {
             return Ok(None);
         }
         let Some(message) = batch.last(&batch.snapshot_subject()).await? else { return Ok(None) };
-        let (zipped, mut bytes) = (batch.unpack(&message).await?.unwrap_or_default(), Vec::new());
-        let unzipped =
-            ZlibDecoder::new(&zipped[..]).take(MAX_SNAPSHOT_BYTES).read_to_end(&mut bytes);
-        let mut halves = bytes.splitn(2, |&byte| byte == b'\n').filter(|_| unzipped.is_ok());
+        let bytes = batch.unpack(&message).await?.unwrap_or_default();
+        let mut halves = bytes.splitn(2, |&byte| byte == b'\n');
         let head = halves.next().and_then(|head| serde_json::from_slice::<Snapshot>(head).ok());
         Ok(head.filter(|it| it.removed == info.removed()).map(
             |Snapshot { seq, counts, .. }| Self {

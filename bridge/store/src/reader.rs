@@ -23,6 +23,7 @@ const CONSUMER_LIFE: Duration = Duration::from_secs(4);
 pub(crate) enum Wanted {
     /// Of every message.
     Headers,
+    All,
     /// The messages of this kind, whole. Others may come too.
     Whole(&'static str),
 }
@@ -40,6 +41,12 @@ pub(crate) struct Reader {
 impl Reader {
     pub fn new(wanted: Wanted, seq: u64) -> Self {
         Self { wanted, seq, ahead: VecDeque::new(), consumer: None, refused: None }
+    }
+
+    pub fn want(&mut self, wanted: Wanted) {
+        if self.wanted != wanted {
+            *self = Self::new(wanted, self.seq);
+        }
     }
 
     /// `None` at the last message that `info` knows of, or that a lagging replica has. After an error
@@ -97,6 +104,7 @@ impl Reader {
         });
         match self.wanted {
             Wanted::Headers => config["headers_only"] = true.into(),
+            Wanted::All => {}
             Wanted::Whole(kind) => config["filter_subject"] = info.batch.subject(kind, ">").into(),
         }
         let stream = &info.batch.stream;

@@ -143,10 +143,13 @@ pub(crate) fn finished_by(message: &Message, key: u64) -> Vec<u64> {
     earlier.chain(results_in(message, key).iter().map(|it| it.row.number)).collect()
 }
 
-pub(crate) fn join_lines(records: &[Record]) -> Bytes {
+pub(crate) fn join_lines(records: &[Record], headers: &mut HeaderMap) -> Bytes {
     match records {
         [only] => only.line.clone(),
-        _ => Vec::from_iter(records.iter().map(|it| &it.line[..])).join(&b'\n').into(),
+        _ => parts::compress(
+            Vec::from_iter(records.iter().map(|it| &it.line[..])).join(&b'\n'),
+            headers,
+        ),
     }
 }
 

@@ -98,7 +98,13 @@ impl Held {
             self.write(|| batch.set_tries(*row, rerun)).await?;
         }
 
-        let job = run::job(&self.rows, (&self.source.tenant, &self.delivery), line.clone(), place);
+        // Boxed, or each future around it would hold, and move, a copy.
+        let job = Box::pin(run::job(
+            &self.rows,
+            (&self.source.tenant, &self.delivery),
+            line.clone(),
+            place,
+        ));
         let outcome = self.source.ended.run_until_cancelled(job).await;
         drop(running);
         match outcome.unwrap_or(Err(Stop::NotNow(Duration::ZERO))) {
@@ -128,7 +134,7 @@ impl Held {
     }
 
     async fn store(&self, result: Record) -> Result<Ending, Error> {
-        self.write(|| self.delivery.put_result(result.clone())).await?;
+        Box::pin(self.write(|| self.delivery.put_result(result.clone()))).await?;
         Ok(Ending::Stored)
     }
 

@@ -91,7 +91,7 @@ async fn attempt(
             () = sleep(SLOT_WAIT), if restarts == 0 => return Ok(Ending::Moved),
             () = rows.draining.cancelled() => return Ok(Ending::Moved),
         };
-        runner.take_turn(request, turn, place, &mut watch).await
+        Box::pin(runner.take_turn(request, turn, place, &mut watch)).await
     };
     let outcome = match running.instrument(span.clone()).await {
         Ok(Ending::Moved) => return Err(Stop::NotNow(Duration::ZERO)),
