@@ -17,6 +17,8 @@ async function* deltas(bus, model, job) {
     if (message.headers?.code === 503) throw new Error(`no worker serves ${model}`);
     if (message.data.length === 0) break;
     const frame = message.json();
+    // The receipt of a stream that records jobs has no type.
+    if (!frame.type) continue;
     if (frame.type === "error") throw new Error(frame.message);
     if (frame.seq !== seq) break;
     if (frame.type === "done") return;

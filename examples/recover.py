@@ -85,6 +85,8 @@ class Attempt:
             if not message.data:
                 raise Unheard("the last frame is lost")
             frame, wait = json.loads(message.data), SILENCE
+            if "type" not in frame:  # The receipt of a stream that records jobs.
+                continue
             self.control = frame.get("control", self.control)
             if frame["type"] == "error" and frame["seq"] <= self.seq:
                 kind = Lost if frame["retryable"] or frame["code"] == 410 else Failed
@@ -122,6 +124,8 @@ async def deltas(bus: Client, subject: str, job: Json) -> AsyncIterator[Json]:
             async for frame in attempt.frames(subject, {**job, "resume": list(begun.values())}):
                 if frame["type"] == "start":
                     job |= {"job_id": frame["id"], "fingerprint": frame["fingerprint"]}
+                    # Behind an alias, only this model can go on with the answer.
+                    subject = ".".join([*subject.split(".")[:3], frame["model"]])
                 elif frame["type"] == "delta":
                     index = frame["index"]
                     choice = begun.setdefault(index, {"index": index, "token_ids": []})

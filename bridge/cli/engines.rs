@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use inferry_engine::{Connected, Engines, Options, Protocol};
 use inferry_text::{FILE_NAMES, Files, TOKENIZER_FILES};
 
@@ -9,15 +9,19 @@ const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct EngineFlags {
-    /// An engine's gRPC address, such as http://127.0.0.1:8000; repeat it for more
+    /// An engine's gRPC address, such as http://127.0.0.1:8000, or dns://HOST:PORT for each of a
+    /// name's addresses; repeat it for more
     #[arg(
         long,
         env = "INFERRY_ENGINE",
         value_name = "URL",
-        required = true,
+        required_unless_present = "engine_file",
         value_delimiter = ','
     )]
     engine: Vec<String>,
+    /// A file with an engine's address on each line, which is read again as it changes
+    #[arg(long, env = "INFERRY_ENGINE_FILE", value_name = "FILE")]
+    engine_file: Option<PathBuf>,
     /// A prefill server, which makes each --engine a decode server; repeat it for more
     #[arg(long, env = "INFERRY_PREFILL", value_name = "URL", value_delimiter = ',')]
     prefill: Vec<String>,
@@ -46,20 +50,12 @@ fn backend(name: &str) -> Result<Backend, String> {
 
 impl EngineFlags {
     pub fn engines(&self, model: Option<&str>) -> anyhow::Result<Engines> {
-        let read = |path: &PathBuf| {
-            let pem =
-                std::fs::read_to_string(path).with_context(|| format!("--engine-ca {path:?}"))?;
-            ensure!(
-                pem.contains("BEGIN CERTIFICATE"),
-                "--engine-ca {path:?} holds no PEM certificate"
-            );
-            Ok(pem.into_bytes())
-        };
         Ok(Engines::new(Options {
             engines: self.engine.clone(),
             prefills: self.prefill.clone(),
             protocols: self.backend.clone().map(|backend| backend.0).unwrap_or_default(),
-            ca: self.engine_ca.as_ref().map(read).transpose()?,
+            ca: self.engine_ca.clone(),
+            file: self.engine_file.clone(),
             model: model.map(str::to_owned),
         })?)
     }

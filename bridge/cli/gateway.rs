@@ -10,6 +10,7 @@ use inferry_telemetry::Exporter;
 
 use crate::batch::seconds;
 use crate::bus::Bus;
+use crate::https::HttpsFlags;
 use crate::policy::PolicyFlag;
 use crate::signals::Signals;
 use crate::telemetry::{MetricsFlag, address};
@@ -22,6 +23,8 @@ pub struct Args {
     #[arg(long, env = "INFERRY_LISTEN", value_name = "ADDR", value_parser = address)]
     #[arg(default_value = "127.0.0.1:8080")]
     listen: SocketAddr,
+    #[command(flatten)]
+    https: HttpsFlags,
     /// A key that callers must send. Repeat it, or use commas, for more [default: none is needed]
     #[arg(long, env = "INFERRY_API_KEY", hide_env_values = true, value_name = "KEY")]
     #[arg(value_delimiter = ',')]
@@ -35,6 +38,13 @@ pub struct Args {
     /// A host from which the gateway may fetch a request's images. Repeatable too [default: none]
     #[arg(long, env = "INFERRY_IMAGE_HOST", value_name = "HOST[:PORT]", value_delimiter = ',')]
     image_host: Vec<ImageHost>,
+    /// A model whose jobs wait while it has no worker, as in a fleet that scales from zero. Repeatable too
+    #[arg(long, env = "INFERRY_HOLD_MODEL", value_name = "NAME", value_delimiter = ',')]
+    hold_model: Vec<String>,
+    /// How long such a job waits
+    #[arg(long, env = "INFERRY_HOLD_TIMEOUT", value_name = "SECONDS", default_value_t = 300)]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    hold_timeout: u32,
     /// How long an uploaded file is kept, and a batch that has ended
     #[arg(long, env = "INFERRY_BATCH_RETENTION", value_name = "TIME", default_value = "30d")]
     #[arg(value_parser = seconds)]
@@ -56,7 +66,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
-    let policy = args.policy.watch()?;
+    let (policy, tls) = (args.policy.watch()?, args.https.watch()?);
     // Not a value parser, whose error would print the key.
     let api_keys: Vec<_> = args.api_key.iter().map(|key| key.trim().to_owned()).collect();
     anyhow::ensure!(!api_keys.iter().any(String::is_empty), "--api-key: a key can't be empty");
@@ -67,7 +77,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let listener = inferry_gateway::listen(args.listen)
         .with_context(|| format!("can't listen on {}: change --listen", args.listen))?;
-    tracing::info!("listening at http://{}", listener.local_addr()?);
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    tracing::info!("listening at {scheme}://{}", listener.local_addr()?);
     if api_keys.is_empty() && policy.get().keys.is_empty() && !args.listen.ip().is_loopback() {
         tracing::warn!("anyone who can reach this address may use the fleet: set --api-key");
     }
@@ -77,6 +88,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         policy,
         cors_origins: args.cors_origin,
         images,
+        tls,
+        held_models: args.hold_model,
+        hold_timeout: Duration::from_secs(args.hold_timeout.into()),
         batches: BatchConfig {
             subjects: args.bus.subjects.clone(),
             jetstream: args.bus.jetstream()?,

@@ -8,8 +8,10 @@ mod demo;
 mod doctor;
 mod engines;
 mod gateway;
+mod https;
 mod logs;
 mod model;
+mod operator;
 mod parsers;
 mod policy;
 mod signals;
@@ -51,6 +53,12 @@ enum Command {
     Batch(batch::Command),
     /// Show the fleet's models, workers, engines, load and errors
     Status(status::Args),
+    /// List the jobs that run or wait
+    Jobs(operator::JobsArgs),
+    /// Cancel a job, whoever sent it
+    Cancel(operator::CancelArgs),
+    /// Have a worker finish its jobs and exit
+    Drain(operator::DrainArgs),
     /// Check all that a worker with these flags needs, and say how to mend what fails
     Doctor(worker::Args),
     /// Make a gateway key for a tenant, and print its lines for the policy
@@ -86,6 +94,9 @@ fn run(command: Command, logs: &Logs) -> anyhow::Result<ExitCode> {
             Command::Ask(args) => ask::run(args).await,
             Command::Batch(command) => batch::run(command).await,
             Command::Status(args) => status::run(args).await,
+            Command::Jobs(args) => operator::jobs(args).await,
+            Command::Cancel(args) => operator::cancel(args).await,
+            Command::Drain(args) => operator::drain(args).await,
             Command::Doctor(args) => doctor::run(args).await,
             Command::Key(args) => policy::key(&args),
             #[cfg(feature = "demo")]

@@ -16,6 +16,10 @@ pub struct ModelFlags {
     #[arg(long, env = "INFERRY_MODEL", value_name = "NAME")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub model: Option<String>,
+    /// Another name to serve the model under, which workers of other models may share. Repeatable
+    #[arg(long, env = "INFERRY_ALIAS", value_name = "NAME", value_delimiter = ',')]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    alias: Vec<String>,
     /// A folder with tokenizer.json, or a Hugging Face model id with any @REVISION [default: the engine's]
     #[arg(long, env = "INFERRY_TOKENIZER", value_name = "DIR|HUB_ID")]
     pub tokenizer: Option<String>,
@@ -65,6 +69,7 @@ impl ModelFlags {
         let name = self.model.clone().or(engine.model.clone());
         let options = ModelOptions {
             name: name.context("the engine names no model: set --model")?,
+            aliases: self.alias.clone(),
             revision: self.revision.clone(),
             chat_template,
             tool_parser: self.parsers.tool_parser.clone(),

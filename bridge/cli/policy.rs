@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use anyhow::Context;
 use inferry_schemas::Tenant;
 use inferry_tenants::{CurrentPolicy, KeyHash, Policy};
-use tokio::signal::unix::{SignalKind, signal};
 
+use crate::signals::on_hangup;
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -30,24 +30,17 @@ impl PolicyFlag {
 
     /// From now on, SIGHUP no longer ends the process.
     pub fn watch(&self) -> anyhow::Result<CurrentPolicy> {
-        let mut hangups = signal(SignalKind::hangup())?;
         let ((current, sender), path) = (CurrentPolicy::new(self.read()?), self.policy.clone());
-        tokio::spawn(async move {
-            while hangups.recv().await.is_some() {
-                let path = path.clone();
-                let reading = tokio::task::spawn_blocking(move || read(path.as_deref()));
-                match reading.await.map_err(anyhow::Error::from).flatten() {
-                    Ok(policy) => {
-                        let digest = policy.digest();
-                        sender.send_replace(policy.into());
-                        tracing::info!(policy = digest, "reloaded the policy");
-                    }
-                    Err(error) => {
-                        tracing::error!(cause = format!("{error:#}"), "kept the old policy")
-                    }
-                }
+        on_hangup("policy", move || {
+            let (path, sender) = (path.clone(), sender.clone());
+            async move {
+                let policy = tokio::task::spawn_blocking(move || read(path.as_deref())).await??;
+                let digest = policy.digest();
+                sender.send_replace(policy.into());
+                tracing::info!(policy = digest, "reloaded the policy");
+                Ok(())
             }
-        });
+        })?;
         Ok(current)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::io::{IsTerminal, Write};
 
+use unicode_width::UnicodeWidthStr;
+
 /// Writes to standard output at once. A pipe or a file gets the text unchanged.
 pub fn print(text: &str) -> std::io::Result<()> {
     let mut stdout = std::io::stdout().lock();
@@ -21,6 +23,24 @@ pub fn note(text: &str) {
 /// For a line or a table's cell, whose layout the text must not break.
 pub fn one_line(text: &str) -> String {
     escape_controls(text).replace('\n', "\\n").replace('\t', "\\t")
+}
+
+/// A column in which no row has anything is left out, and so is a table with no row.
+pub fn table<const N: usize>(heads: &str, rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = Vec::from_iter(rows.map(|row| row.map(|cell| one_line(&cell))));
+    let mut lines = vec![String::new(); rows.len() + 1];
+    for (at, head) in heads.split(' ').enumerate() {
+        if rows.iter().any(|row| !row[at].is_empty()) {
+            let cells = rows.iter().map(|row| if row[at].is_empty() { "-" } else { &row[at] });
+            let cells = Vec::from_iter([head].into_iter().chain(cells));
+            let width = cells.iter().map(|cell| cell.width()).max().unwrap_or(0) + 2;
+            for (line, cell) in lines.iter_mut().zip(cells) {
+                line.extend([cell, &" ".repeat(width - cell.width())]);
+            }
+        }
+    }
+    lines.retain(|line| !line.is_empty());
+    lines.iter().flat_map(|line| [line.trim_end(), "\n"]).collect()
 }
 
 fn escape_controls(text: &str) -> String {

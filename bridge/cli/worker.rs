@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
+use futures_util::StreamExt;
+use futures_util::future::try_join_all;
+use futures_util::stream::FuturesUnordered;
 use inferry_client::Client;
 use inferry_engine::Engine;
 use inferry_telemetry::Exporter;
@@ -38,6 +41,9 @@ pub struct Args {
     /// Publish a record of each job's tokens, on PREFIX.usage.v1.TENANT.MODEL
     #[arg(long, env = "INFERRY_PUBLISH_USAGE", value_parser = BoolishValueParser::new())]
     pub publish_usage: bool,
+    /// A job stays at the site where it arrived while that has a free slot [default: the server's cluster]
+    #[arg(long, env = "INFERRY_SITE", value_name = "NAME")]
+    site: Option<String>,
     /// The most engine calls at once
     #[arg(long, env = "INFERRY_MAX_CONCURRENCY", value_name = "N", default_value_t = 256)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -80,7 +86,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             () = signals.next() => break,
         };
         monitor.watch(worker.watched());
-        let mut is_draining = false;
+        let (mut is_draining, drain_asked) = (false, worker.drain_asked());
         let signal = async || {
             tokio::select! {
                 () = signals.next() => is_stopping = true,
@@ -90,6 +96,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             is_draining = true;
         };
         worker.serve(signal).await;
+        is_stopping |= drain_asked.is_cancelled();
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -101,10 +108,11 @@ async fn new_weights(engine: &dyn Engine) {
     tracing::warn!("the engines have new weights, so the worker starts anew");
 }
 
-async fn objection(namesakes: &mut Option<Namesakes>) {
-    match namesakes {
-        Some(namesakes) => namesakes.objection().await,
-        None => std::future::pending().await,
+async fn objection(namesakes: &mut [Namesakes]) {
+    let mut objections =
+        FuturesUnordered::from_iter(namesakes.iter_mut().map(Namesakes::objection));
+    if objections.next().await.is_none() {
+        return std::future::pending().await;
     }
     tracing::warn!("an older worker gives other vectors under this name, so this one starts anew");
 }
@@ -113,7 +121,7 @@ async fn start(
     args: &Args,
     policy: CurrentPolicy,
     nats: &OnceCell<Client>,
-) -> anyhow::Result<(Worker, Arc<dyn Engine>, Option<Namesakes>)> {
+) -> anyhow::Result<(Worker, Arc<dyn Engine>, Vec<Namesakes>)> {
     // What the flags name is read first, so that a slip shows before any waiting.
     let engines = args.engines.engines(args.model.model.as_deref())?;
     let (template, named_files) = (args.model.template()?, args.model.named_files().await?);
@@ -143,11 +151,14 @@ async fn start(
     let engine = engines.serve(args.model.expectation(&model))?;
     model.name_warning().into_iter().for_each(|warning| tracing::warn!("{warning}"));
     log(&model);
-    let namesakes = Namesakes::join(client.nats(), &args.bus.subjects, &model).await?;
+    let join = |name| Namesakes::join(client.nats(), &args.bus.subjects, &model, name);
+    let namesakes = try_join_all(model.names().map(join)).await?.into_iter().flatten().collect();
 
     let config = Config {
         subjects: args.bus.subjects.clone(),
         jetstream: args.bus.jetstream()?,
+        site: args.site.clone().or(client.nats().server_info().cluster).unwrap_or_default(),
+        denied: args.bus.denied.clone(),
         max_concurrency: args.max_concurrency,
         max_queue: args.max_queue,
         engine_timeout: Duration::from_secs(args.engine_timeout),

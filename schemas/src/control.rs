@@ -44,6 +44,12 @@ pub struct ServedModel {
     /// The kinds of job that it serves, as in their subjects. An older worker lists none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kinds: Vec<String>,
+    /// The model's own name, if `model` is an alias.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias_of: Option<String>,
+    /// Whether it takes jobs on a [subject of its own](crate::Subjects::direct).
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub takes_direct: bool,
     /// The newest format of batches that it reads. An older worker names none, and reads version 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub batch_format: Option<u32>,

@@ -45,6 +45,17 @@ impl Subjects {
         format!("{}.v1.{}.{}", self.prefix, kind.as_str(), escape(model))
     }
 
+    /// Where such jobs reach one worker, and not any of the queue group. No name is escaped to `%%`.
+    pub fn direct(&self, kind: JobKind, model: &str, worker: &str) -> String {
+        format!("{}.%%{}", self.job(kind, model), escape(worker))
+    }
+
+    /// Where operators ask every worker for `jobs`, a `cancel` or a `drain`. It lies outside
+    /// `<prefix>.v1`, so that callers can be kept away.
+    pub fn operator(&self, verb: &str) -> String {
+        format!("{}.ops.v1.{verb}", self.prefix)
+    }
+
     /// Where this model's tokenizer is asked.
     pub fn tokenizer(&self, query: TokenizerQuery, model: &str) -> String {
         format!("{}.v1.{}.{}", self.prefix, query.as_str(), escape(model))

@@ -6,6 +6,7 @@ mod accounts;
 mod bad_bytes;
 mod contexts;
 mod logins;
+mod rotation;
 mod tls;
 
 use std::time::Duration;

@@ -57,7 +57,10 @@ async fn every_query_has_data_from_a_running_fleet() {
     let engine = PacedEngine::start(Duration::from_millis(1));
     let mut worker =
         bus.worker(INFERRY, &[&METRICS[..], &["--engine", &engine.url()]].concat()).await;
-    let (port, gateway) = (Port::of(&mut worker).await, Gateway::start(&bus, &[]).await);
+    let (port, gateway) = (
+        Port::of(&mut worker).await,
+        Gateway::start(&bus, &[("INFERRY_HOLD_MODEL", "cold")]).await,
+    );
 
     let config = json!({
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},

@@ -121,12 +121,14 @@ async fn has_loader(info: &Info, now: i64) -> Result<bool, Error> {
 }
 
 /// Queues the rows that the batch lacks. A file that can't be run fails the batch. Reading it blocks.
+/// Rows for the `held_models` wait for a worker.
 pub async fn load(
     client: &Client,
     mut info: Info,
+    held_models: &[String],
     check_model: impl Fn(&str) -> Result<(), JobError>,
 ) -> Result<(), Error> {
-    let failure = match queue_file(client, &mut info, check_model).await {
+    let failure = match queue_file(client, &mut info, held_models, check_model).await {
         Err(Error::Store(StoreError::Full(_))) => {
             "the fleet's store for batches is full".to_owned()
         }
@@ -152,6 +154,7 @@ pub async fn load(
 async fn queue_file(
     client: &Client,
     info: &mut Info,
+    held_models: &[String],
     check_model: impl Fn(&str) -> Result<(), JobError>,
 ) -> Result<(), Error> {
     let (store, progress) = (info.batch.store().clone(), Progress::silent());
@@ -165,7 +168,11 @@ async fn queue_file(
     plan.refusals.extend(input.models.iter().filter_map(refusal));
     // Once rows are queued, their model was there, and they wait for it.
     if info.batch.models().await?.is_empty() {
-        for model in misspelt(client, &input, &plan).await? {
+        for model in misspelt(client, &input, |it| {
+            held_models.contains(it) || plan.refusals.contains_key(it)
+        })
+        .await?
+        {
             plan.refusals.insert(model.clone(), no_such_model(&model));
         }
     }
@@ -194,13 +201,17 @@ async fn download(store: &Store, manifest: &Manifest, progress: &Progress) -> Re
 }
 
 /// The models that a fleet which serves others does not serve. One with no workers is waited for.
-async fn misspelt(client: &Client, input: &Input, plan: &Plan) -> Result<Vec<String>, Error> {
+async fn misspelt(
+    client: &Client,
+    input: &Input,
+    is_settled: impl Fn(&String) -> bool,
+) -> Result<Vec<String>, Error> {
     let mut missing = Vec::new();
     for check in 0..MODEL_CHECKS {
         tokio::time::sleep(MODEL_PAUSE * check.min(1)).await;
         let served = client.models().await?;
         missing = unserved(input, &served).map(|(model, _)| model.clone()).collect();
-        missing.retain(|model| !served.is_empty() && !plan.refusals.contains_key(model));
+        missing.retain(|model| !served.is_empty() && !is_settled(model));
         if missing.is_empty() {
             break;
         }

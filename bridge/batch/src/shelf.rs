@@ -117,7 +117,7 @@ impl Shelf {
         while let Some(records) = results.next().await? {
             for record in records {
                 self.add(record.row.number, record.row.round, &record.line)?;
-                if self.collected % 100 == 0 {
+                if self.collected.is_multiple_of(100) {
                     progress.step("Fetching", self.places.len() as u64, ledger.counts().finished());
                 }
             }

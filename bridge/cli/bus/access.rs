@@ -9,6 +9,7 @@ use async_nats::rustls::pki_types::pem::PemObject;
 use async_nats::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use inferry_schemas::Subjects;
 
+use super::login::{Login, line_with};
 use super::tls::Tls;
 
 pub const HEADING: &str = "NATS";
@@ -86,29 +87,25 @@ impl Access {
     /// Reads every file, so that a slip shows even while no server is up.
     pub fn apply(
         self,
-        options: ConnectOptions,
+        mut options: ConnectOptions,
         fleet: &Subjects,
-    ) -> anyhow::Result<(ConnectOptions, Tls)> {
+    ) -> anyhow::Result<(ConnectOptions, Login, Tls)> {
         let Self { creds, nkey, user, password, token, ca, cert, key, tls_first, inbox_prefix } =
             self;
         ensure!(user.is_some() || password.is_none(), "a NATS password needs --nats-user");
-        let mut options = match (creds, nkey, user) {
-            (None, None, None) => options,
-            (Some(creds), None, None) => {
-                options.credentials(&(read("--nats-creds", &creds)? + "\n")).ok().context(
-                    "--nats-creds must name a .creds file, with a user's JWT and then its seed",
-                )?
-            }
-            (None, Some(nkey), None) => options.nkey(seed(&read("--nats-nkey", &nkey)?)?),
-            (None, None, Some(user)) => {
-                options.user_and_password(user, password.unwrap_or_default())
-            }
-            _ => bail!("set only one of --nats-creds, --nats-nkey and --nats-user"),
+        let logins = [creds.is_some(), nkey.is_some(), user.is_some()];
+        ensure!(
+            logins.into_iter().filter(|&it| it).count() <= 1,
+            "set only one of --nats-creds, --nats-nkey and --nats-user"
+        );
+        let login = Login {
+            creds: creds.map(|path| read("--nats-creds", &path)).transpose()?,
+            seed: nkey.map(|path| seed(&read("--nats-nkey", &path)?)).transpose()?,
+            user: user.map(|user| (user, password.unwrap_or_default())),
+            // Beside another login, a token is for the server's auth callout.
+            token,
         };
-        // Beside another login, a token is for the server's auth callout.
-        if let Some(token) = token {
-            options = options.token(token);
-        }
+        login.apply(ConnectOptions::new())?;
 
         if let Some(ca) = &ca {
             check_pem::<CertificateDer>("--nats-ca", ca, "certificate")?;
@@ -127,7 +124,7 @@ impl Access {
             check_inbox_prefix(&prefix, fleet.prefix())?;
             options = options.custom_inbox_prefix(prefix);
         }
-        Ok((options, Tls { ca, identity, is_first: tls_first }))
+        Ok((options, login, Tls { ca, identity, is_first: tls_first, ..Tls::default() }))
     }
 }
 
@@ -135,10 +132,8 @@ fn read(flag: &str, path: &Path) -> anyhow::Result<String> {
     std::fs::read_to_string(path).with_context(|| format!("{flag} must name a readable text file"))
 }
 
-/// The seed stands alone on its line, with or without the banners of a .creds file.
 fn seed(file: &str) -> anyhow::Result<String> {
-    let seed = file.lines().map(str::trim).find(|line| line.starts_with("SU"));
-    Ok(seed.context(super::failure::BAD_SEED)?.to_owned())
+    Ok(line_with(file, "SU").context(super::failure::BAD_SEED)?.to_owned())
 }
 
 fn check_pem<T: PemObject>(flag: &str, path: &Path, what: &str) -> anyhow::Result<()> {

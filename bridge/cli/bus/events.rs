@@ -1,10 +1,11 @@
 //! What happens to the connection, in the log, without the repeats.
 
 use std::collections::HashSet;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 use async_nats::{ConnectOptions, Event, ServerError};
 use inferry_schemas::Subjects;
+use inferry_worker::Denied;
 
 /// A caller chooses its reply subject, and so can make up any number of families.
 const MAX_CALLERS_FAMILIES: usize = 64;
@@ -14,11 +15,16 @@ struct Log {
     prefix: String,
     last: Option<Event>,
     denied: HashSet<String>,
+    subscriptions: Denied,
 }
 
-pub fn log_events(options: ConnectOptions, fleet: &Subjects) -> ConnectOptions {
+pub fn log_events(
+    options: ConnectOptions,
+    fleet: &Subjects,
+    subscriptions: Denied,
+) -> ConnectOptions {
     let prefix = format!("{}.", fleet.prefix());
-    let log = Mutex::new(Log { prefix, last: None, denied: HashSet::new() });
+    let log = Mutex::new(Log { prefix, last: None, denied: HashSet::new(), subscriptions });
     options.event_callback(move |event| {
         if let Ok(mut log) = log.lock() {
             log.note(event);
@@ -29,11 +35,26 @@ pub fn log_events(options: ConnectOptions, fleet: &Subjects) -> ConnectOptions {
 
 impl Log {
     fn note(&mut self, event: Event) {
+        let subscriptions = || self.subscriptions.lock().unwrap_or_else(PoisonError::into_inner);
+        if event == Event::Connected {
+            subscriptions().clear();
+        }
         if let Event::ServerError(ServerError::Other(complaint)) = &event
             && let Some((action, quoted)) = complaint.split_once('"')
             && action.starts_with("Permissions Violation")
         {
-            let (family, is_own) = self.family(quoted.split('"').next().unwrap_or_default());
+            let subject = quoted.split('"').next().unwrap_or_default();
+            let (mut family, is_own) = self.family(subject);
+            // Each of these is a service that the worker can't give. Its own subject is only a spare.
+            if action.contains("Subscription")
+                && quoted.contains("using queue")
+                && !subject.contains("%%")
+            {
+                family = subject;
+            }
+            if action.contains("Subscription") && is_own {
+                subscriptions().insert(subject.to_owned());
+            }
             let has_room = is_own || self.denied.len() < MAX_CALLERS_FAMILIES;
             if has_room && self.denied.insert(format!("{action}{family}")) {
                 tracing::warn!("NATS: {event} (further ones under {family} are logged at debug)");

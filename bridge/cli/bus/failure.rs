@@ -62,7 +62,7 @@ pub fn explain(error: Error) -> anyhow::Error {
             return Unreachable { cause }.into();
         }
         (Kind::Dns | Kind::Io, _) => return Unreachable { cause }.into(),
-        _ => "give --nats a nats:// or tls:// URL",
+        _ => "give --nats a nats://, tls://, ws:// or wss:// URL",
     };
     anyhow!("can't connect to NATS ({}): {advice}", cause.split(';').next().unwrap_or_default())
 }

@@ -17,8 +17,12 @@ pub async fn check(
     model: Option<&str>,
     report: &mut Report,
 ) -> Option<Connected> {
-    let engines = report.need("engine", flags.engines(model))?;
+    let mut engines = report.need("engine", flags.engines(model))?;
     let findings = engines.examine().await;
+    if findings.is_empty() {
+        report.fail("engine", "no name or file gives an address yet, so a worker would wait");
+        return None;
+    }
     for (server, outcome) in &findings {
         let (url, protocol) = (&server.url, server.protocol.map_or("", |it| it.name()));
         match outcome {

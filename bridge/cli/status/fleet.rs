@@ -52,6 +52,7 @@ pub struct Worker {
 #[derive(Serialize)]
 pub struct Detail {
     pub host: String,
+    pub site: String,
     pub version: String,
     pub started: String,
     pub jobs_ended: u64,
@@ -151,7 +152,8 @@ impl Model {
 
 impl Worker {
     fn serving(served: ServedModel) -> Self {
-        let ServedModel { model, worker: id, fingerprint, context_length, .. } = served;
+        let ServedModel { model, alias_of, worker: id, fingerprint, context_length, .. } = served;
+        let model = alias_of.unwrap_or(model);
         Self { id, model, fingerprint, context_length: Some(context_length), detail: None }
     }
 
@@ -161,9 +163,16 @@ impl Worker {
         (self.id, self.model, self.fingerprint) = (id, take("model"), take("fingerprint"));
         let jobs_ended = endpoints.iter().map(|it| it.num_requests).fold(0, u64::saturating_add);
         let load = endpoints.pop().map(|endpoint| endpoint.data).unwrap_or_default();
-        let host = take("host");
-        self.detail =
-            Some(Detail { host, version, started, jobs_ended, tokens_per_second: None, load });
+        let (host, site) = (take("host"), take("site"));
+        self.detail = Some(Detail {
+            host,
+            site,
+            version,
+            started,
+            jobs_ended,
+            tokens_per_second: None,
+            load,
+        });
     }
 
     fn compare(&mut self, before: &Self, elapsed: Duration) {

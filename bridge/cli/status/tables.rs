@@ -1,10 +1,9 @@
 //! The fleet as tables of models, tenants, workers, engines and errors.
 
 use inferry_schemas::Tenant;
-use unicode_width::UnicodeWidthStr;
 
 use super::fleet::{Detail, Fleet, Model, Worker};
-use crate::terminal::one_line;
+use crate::terminal::{one_line, table};
 
 const NOBODY: &str = "No worker answers. Start one with `inferry worker`, or check --prefix and \
     this user's permissions.\n";
@@ -44,7 +43,7 @@ pub fn of(fleet: &Fleet) -> String {
         table("MODEL WORKERS READY SLOTS WAITING TOKENS/S CONTEXT FINGERPRINT", models),
         table("TENANT MODEL SLOTS WAITING PROMPT SAMPLED", tenants),
         table(
-            "WORKER HOST MODEL STATE VERSION UP SLOTS WAITING TOKENS/S JOBS ERRORS POLICY",
+            "WORKER HOST SITE MODEL STATE VERSION UP SLOTS WAITING TOKENS/S JOBS ERRORS POLICY",
             fleet.workers.iter().map(worker_row),
         ),
         table("ENGINE WORKER STATE PROTOCOL ROLE CALLS", engines),
@@ -71,12 +70,13 @@ fn model_row(model: &Model, workers: &[Worker]) -> [String; 8] {
     [name, workers, ready, slots, waiting, pace, context, fingerprints]
 }
 
-fn worker_row(worker: &Worker) -> [String; 12] {
+fn worker_row(worker: &Worker) -> [String; 13] {
     let cell = |read: fn(&Detail) -> String| worker.detail.as_ref().map(read).unwrap_or_default();
     let [slots, waiting, pace] = load_cells(worker.detail.as_ref().as_slice());
     [
         short(worker),
         cell(|detail| detail.host.clone()),
+        cell(|detail| detail.site.clone()),
         worker.model.clone(),
         cell(|detail| detail.load.state.clone()),
         cell(|detail| detail.version.clone()),
@@ -107,7 +107,7 @@ fn total(details: &[&Detail], read: fn(&Detail) -> usize) -> String {
 }
 
 fn short(worker: &Worker) -> String {
-    worker.id.chars().take(8).collect()
+    worker.id.chars().take(inferry_worker::SHORT_ID_CHARS).collect()
 }
 
 fn age(started: &str) -> Option<String> {
@@ -115,22 +115,4 @@ fn age(started: &str) -> Option<String> {
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
     Some(format!("{}{unit}", seconds / size))
-}
-
-/// A column in which no row has anything is left out, and so is a table with no row.
-fn table<const N: usize>(heads: &str, rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows = Vec::from_iter(rows.map(|row| row.map(|cell| one_line(&cell))));
-    let mut lines = vec![String::new(); rows.len() + 1];
-    for (at, head) in heads.split(' ').enumerate() {
-        if rows.iter().any(|row| !row[at].is_empty()) {
-            let cells = rows.iter().map(|row| if row[at].is_empty() { "-" } else { &row[at] });
-            let cells = Vec::from_iter([head].into_iter().chain(cells));
-            let width = cells.iter().map(|cell| cell.width()).max().unwrap_or(0) + 2;
-            for (line, cell) in lines.iter_mut().zip(cells) {
-                line.extend([cell, &" ".repeat(width - cell.width())]);
-            }
-        }
-    }
-    lines.retain(|line| !line.is_empty());
-    lines.iter().flat_map(|line| [line.trim_end(), "\n"]).collect()
 }

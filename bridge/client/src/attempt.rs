@@ -10,6 +10,7 @@ use inferry_schemas::{Control, ErrorKind, Event, Ping, Start};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::Error;
+use crate::publish::is_receipt;
 use crate::recovery::Recovery;
 
 /// It doubles each time that it runs out, so a worker that is only slow is not given up again and again.
@@ -194,7 +195,11 @@ impl<'a> Attempt<'a> {
     fn take(&mut self, message: Option<Message>, now: Instant) -> Result<Taken, Break> {
         let message = message.ok_or_else(|| Break::Failed(Error::closed()))?;
         if message.status == Some(StatusCode::NO_RESPONDERS) {
-            return Err(Break::Failed(Error::NoWorker { model: String::new() }));
+            return Err(Break::Failed(Error::no_responders()));
+        }
+        if is_receipt(&message) {
+            self.job.is_recorded = true;
+            return Ok(Taken::Other);
         }
         self.is_answered = true;
         let gap = Break::Lost(Error::Gap { seq: self.next_seq });

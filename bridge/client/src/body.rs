@@ -43,6 +43,8 @@ impl PreparedJob {
         let mut job = with_fields_in_place(job)?;
         let (mut attempt, mut given) = (Box::<Job>::default(), Job::default());
         (attempt.stream, job.stream) = (Some(true), None);
+        // The subject names it, and a server may map that to another model's.
+        job.model = None;
         let has_own_lease = job.lease_ms.is_some();
         attempt.lease_ms = job.lease_ms.take().or(Some(LEASE.as_millis() as i64));
         attempt.timeout_ms = job.timeout_ms.take();

@@ -1,7 +1,9 @@
+use std::sync::Weak;
 use std::time::Duration;
 
 use async_nats::{ConnectOptions, ServerAddr};
 
+use crate::reconnects::Reconnects;
 use crate::{Client, Error};
 
 /// async-nats gives a connection up after three of these in silence.
@@ -10,6 +12,8 @@ const PING_INTERVAL: Duration = Duration::from_millis(1500);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RECONNECT_STEP: Duration = Duration::from_millis(50);
 const MAX_RECONNECT_STEPS: usize = 10;
+/// A server in lame-duck mode keeps its clients for 10 s by default.
+const CHECK_SERVER_EVERY: Duration = Duration::from_millis(200);
 
 impl Client {
     /// Options for quick recovery, to add credentials and TLS to. The connection leaves a silent
@@ -27,25 +31,44 @@ impl Client {
 }
 
 /// async-nats neither uses a URL's credentials nor keeps them out of its log, so they are moved
-/// into the options. No message here repeats a URL.
+/// into the options. No message here repeats a URL. Also returns how many servers were named.
 pub(crate) async fn connect(
     urls: &str,
     options: ConnectOptions,
-) -> Result<async_nats::Client, Error> {
+) -> Result<(async_nats::Client, usize), Error> {
     let (servers, login) = parse(urls).map_err(Error::nats)?;
     let options = match login {
         Some((user, Some(password))) => options.user_and_password(user, password),
         Some((token, None)) => options.token(token),
         None => options,
     };
-    options.connect(servers).await.map_err(Error::nats)
+    let count = servers.len();
+    Ok((options.connect(servers).await.map_err(Error::nats)?, count))
+}
+
+/// Leaves a server that is about to close, if another is known. Ends with the last of its clients.
+pub(crate) async fn leave_lame_ducks(
+    nats: async_nats::Client,
+    servers: usize,
+    clients: Weak<Reconnects>,
+) {
+    let mut left = String::new();
+    while clients.strong_count() > 0 {
+        let server = nats.server_info();
+        let has_other = servers > 1 || !server.connect_urls.is_empty();
+        if server.lame_duck_mode && has_other && server.server_id != left {
+            left = server.server_id;
+            let _ = nats.force_reconnect().await;
+        }
+        tokio::time::sleep(CHECK_SERVER_EVERY).await;
+    }
 }
 
 /// A user and a password, or a token alone.
 type Login = (String, Option<String>);
 
 fn parse(urls: &str) -> Result<(Vec<ServerAddr>, Option<Login>), &'static str> {
-    const MALFORMED: &str = "a server's URL must look like nats://HOST:PORT or tls://HOST:PORT, \
+    const MALFORMED: &str = "a server's URL must look like nats://HOST:PORT, or tls://, ws:// or wss://, \
         with any password percent-encoded";
     let (mut servers, mut shared) = (Vec::new(), None);
     for url in urls.split(',').map(str::trim).filter(|url| !url.is_empty()) {

@@ -12,11 +12,13 @@ pub enum Error {
     #[error(transparent)]
     Job(#[from] JobError),
     /// No worker is subscribed for the model.
-    #[error("no worker serves the model {model:?}")]
+    #[error("no worker serves the model {model:?}{}", others(served))]
     #[non_exhaustive]
     NoWorker {
         /// The model that was asked for.
         model: String,
+        /// Those that nearby workers serve, if they were asked.
+        served: Vec<String>,
     },
     /// The job is too large to send.
     #[error("the job has {size} bytes, and may have {limit} at most (413 too_large)")]
@@ -45,6 +47,14 @@ pub enum Error {
     Nats(Cause),
 }
 
+fn others(served: &[String]) -> String {
+    const SHOWN: usize = 20;
+    match served.len() {
+        0 => String::new(),
+        count => format!("; the fleet serves {:?}", &served[..count.min(SHOWN)]),
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("no server can be reached")]
 struct Away;
@@ -63,9 +73,13 @@ impl Error {
     /// Where "no responders" is read, the model is not known.
     pub(crate) fn about(self, model: &str) -> Self {
         match self {
-            Self::NoWorker { .. } => Self::NoWorker { model: model.to_owned() },
+            Self::NoWorker { served, .. } => Self::NoWorker { model: model.to_owned(), served },
             other => other,
         }
+    }
+
+    pub(crate) fn no_responders() -> Self {
+        Self::NoWorker { model: String::new(), served: Vec::new() }
     }
 
     pub(crate) fn away() -> Self {

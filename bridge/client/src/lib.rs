@@ -32,6 +32,7 @@ mod attempt;
 mod body;
 mod connect;
 mod error;
+mod fleet;
 mod frames;
 mod publish;
 mod reconnects;
@@ -43,27 +44,21 @@ mod tokenizer;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_nats::ConnectOptions;
 use async_nats::connection::State;
-use async_nats::{ConnectOptions, StatusCode};
-use bytes::Bytes;
-use futures_util::StreamExt;
 use inferry_schemas::{
-    Answer, Encoding, EncodingFormat, Job, PromptItem, ServedModel, Subjects, Tenant, TraceContext,
+    Answer, Encoding, EncodingFormat, Job, PromptItem, Subjects, Tenant, TraceContext,
 };
-use tokio::time::{Instant, timeout_at};
 
 pub use async_nats;
 pub use body::PreparedJob;
 pub use error::Error;
+use fleet::Fleet;
 pub use frames::Frames;
 pub use inferry_schemas as schemas;
 use reconnects::Reconnects;
 use recovery::Recovery;
 pub use retry::RetryPolicy;
-
-/// How long [`Client::models`] waits for the first worker, and then for each further one.
-const FIRST_MODEL_WAIT: Duration = Duration::from_secs(2);
-const NEXT_MODEL_WAIT: Duration = Duration::from_millis(200);
 
 /// A handle on a fleet. Clones share one connection.
 #[derive(Clone, Debug)]
@@ -73,6 +68,7 @@ pub struct Client {
     encoding: Encoding,
     retry: Arc<RetryPolicy>,
     reconnects: Arc<Reconnects>,
+    fleet: Arc<Fleet>,
     trace: Option<Arc<TraceContext>>,
     tenant: Tenant,
 }
@@ -86,6 +82,7 @@ impl Client {
             subjects: Subjects::default(),
             encoding: Encoding::default(),
             retry: Arc::default(),
+            fleet: Arc::default(),
             trace: None,
             tenant: Tenant::default(),
         }
@@ -105,7 +102,10 @@ impl Client {
     /// # Errors
     /// If the server can't be reached.
     pub async fn connect_with(url: &str, options: ConnectOptions) -> Result<Self, Error> {
-        Ok(Self::new(connect::connect(url, options).await?))
+        let (nats, servers) = connect::connect(url, options).await?;
+        let client = Self::new(nats.clone());
+        tokio::spawn(connect::leave_lame_ducks(nats, servers, Arc::downgrade(&client.reconnects)));
+        Ok(client)
     }
 
     /// The client's connection.
@@ -125,6 +125,11 @@ impl Client {
         Self { encoding, ..self }
     }
 
+    /// How long jobs are sent again.
+    pub fn retry_policy(&self) -> RetryPolicy {
+        *self.retry
+    }
+
     /// Sets how long jobs are sent again.
     #[must_use]
     pub fn with_retry_policy(self, retry: RetryPolicy) -> Self {
@@ -141,7 +146,7 @@ impl Client {
     }
 
     /// The same, before `start`: how long to retry a full fleet, a silent worker or a NATS outage.
-    /// The default is 30 s. A model that nobody serves fails at once.
+    /// The default is 30 s. A model that nobody has served lately fails at once.
     #[must_use]
     pub fn with_admission_patience(self, admission_patience: Duration) -> Self {
         let [refusals, silence, outage] = [admission_patience; 3];
@@ -230,55 +235,6 @@ impl Client {
         let answer = self.stream_prepared(model, PreparedJob::new(job)?).await?.answer().await?;
         let vectors = answer.embeddings.into_iter().map(|it| it.embedding.into_floats());
         vectors.collect::<Option<_>>().ok_or_else(|| Error::protocol("a vector is not base64"))
-    }
-
-    /// What the fleet serves to this tenant: one entry for each worker, sorted by model.
-    ///
-    /// # Errors
-    /// If the question can't be published.
-    pub async fn models(&self) -> Result<Vec<ServedModel>, Error> {
-        let mut inbox = self.request(self.subjects.models(), Bytes::new()).await?;
-        let mut served: Vec<ServedModel> = Vec::new();
-        let last_call = Instant::now() + FIRST_MODEL_WAIT;
-        let mut deadline = last_call;
-        while let Ok(Some(message)) = timeout_at(deadline, inbox.next()).await
-            && message.status != Some(StatusCode::NO_RESPONDERS)
-        {
-            served.extend(serde_json::from_slice(&message.payload).ok());
-            deadline = last_call.min(Instant::now() + NEXT_MODEL_WAIT);
-        }
-        served.sort_by(|a, b| a.model.cmp(&b.model));
-        Ok(served)
-    }
-
-    /// Fails if the first failure on a settled connection shows that nobody serves `model`.
-    async fn check_served(
-        &self,
-        model: &str,
-        error: &Error,
-        is_fresh: &mut bool,
-    ) -> Result<(), Error> {
-        let is_unserved = !self.is_unsettled()
-            && std::mem::take(is_fresh)
-            && match error {
-                Error::NoWorker { .. } => true,
-                Error::Silent(_) => self.hides_absence_of(model).await,
-                _ => false,
-            };
-        if is_unserved { Err(Error::NoWorker { model: model.to_owned() }) } else { Ok(()) }
-    }
-
-    /// Whether a job's silence means that nobody serves `model`. An old server gives no "no
-    /// responders" across accounts, and only there is it right to go by who answers.
-    async fn hides_absence_of(&self, model: &str) -> bool {
-        let nobody = self.request(self.subjects.control("nobody", "none"), Bytes::new()).await;
-        let Ok(mut nobody) = nobody else { return false };
-        tokio::select! {
-            biased;
-            _ = nobody.next() => false,
-            served = self.models() => served
-                .is_ok_and(|all| !all.is_empty() && all.iter().all(|served| served.model != model)),
-        }
     }
 
     fn is_connected(&self) -> bool {

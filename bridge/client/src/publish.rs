@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::{HeaderMap, StatusCode, Subscriber};
+use async_nats::{HeaderMap, Message, StatusCode, Subscriber};
 use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 use inferry_schemas::{Event, Part, Tenant, max_body_bytes};
@@ -10,8 +10,8 @@ use tokio::time::timeout;
 
 use crate::{Client, Error};
 
-/// A larger message would hold up the others on its connection, even where the server allows it.
-const MAX_PART_BYTES: usize = 4 << 20;
+/// Even where the server allows more: a link further on may not, and would be cut.
+const MAX_PAYLOAD: usize = 1 << 20;
 /// The server closes a connection that sends a line of over 4,096 bytes.
 const MAX_SUBJECT_BYTES: usize = 3072;
 /// For the connection to take a message, and for a worker to answer a part.
@@ -62,7 +62,7 @@ impl Client {
         body: impl Buf,
     ) -> Result<Subscriber, Error> {
         if subject.len() > MAX_SUBJECT_BYTES {
-            return Err(Error::NoWorker { model: String::new() });
+            return Err(Error::no_responders());
         }
         let mut headers = HeaderMap::new();
         if self.encoding != Default::default() {
@@ -85,7 +85,7 @@ impl Client {
     }
 
     pub(crate) fn part_size(&self) -> usize {
-        max_body_bytes(self.nats.max_payload()).clamp(1, MAX_PART_BYTES)
+        max_body_bytes(self.nats.max_payload().min(MAX_PAYLOAD)).max(1)
     }
 
     async fn inbox(&self) -> Result<(String, Subscriber), Error> {
@@ -108,13 +108,14 @@ impl Client {
         mut inbox: Subscriber,
         is_first: bool,
     ) -> Result<String, Error> {
-        let answer =
-            timeout(SEND_TIMEOUT, inbox.next()).await.map_err(|_| Error::Silent(SEND_TIMEOUT))?;
+        let answer = timeout(SEND_TIMEOUT, next_reply(&mut inbox))
+            .await
+            .map_err(|_| Error::Silent(SEND_TIMEOUT))?;
         let answer = answer.ok_or_else(Error::closed)?;
         match answer.headers.as_ref().and_then(|headers| headers.get(Part::NEXT_HEADER)) {
             Some(subject) => Ok(subject.to_string()),
             None if answer.status == Some(StatusCode::NO_RESPONDERS) => Err(match is_first {
-                true => Error::NoWorker { model: String::new() },
+                true => Error::no_responders(),
                 false => Error::Silent(Duration::ZERO),
             }),
             None => match self.encoding.decode(&answer.payload).map_err(Error::protocol)?.event {
@@ -123,6 +124,22 @@ impl Client {
             },
         }
     }
+}
+
+/// A JetStream stream that listens on the same subject answers too, with an acknowledgement.
+pub(crate) fn is_receipt(message: &Message) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Receipt {
+        #[serde(rename = "stream")]
+        _stream: String,
+    }
+    let starts = [&br#"{"stream""#[..], br#"{"error""#];
+    starts.iter().any(|start| message.payload.starts_with(start))
+        && serde_json::from_slice::<Receipt>(&message.payload).is_ok()
+}
+
+pub(crate) async fn next_reply(inbox: &mut Subscriber) -> Option<Message> {
+    inbox.filter(|message| std::future::ready(!is_receipt(message))).next().await
 }
 
 /// A connection that has lost its server takes only so many commands.

@@ -29,6 +29,10 @@ pub(crate) struct Recovery {
     pub control: Option<String>,
     /// How often a worker that ran the job was taken for dead, on its silence alone.
     pub workers_given_up: u32,
+    /// A JetStream stream has acknowledged the job.
+    pub is_recorded: bool,
+    /// The current attempt went to one worker's own subject.
+    is_detour: bool,
     kind: JobKind,
     model: String,
     body: Body,
@@ -54,6 +58,8 @@ impl Recovery {
             retries: Retries::before_start(&client.retry, now),
             control: None,
             workers_given_up: 0,
+            is_recorded: false,
+            is_detour: false,
             kind,
             model: model.to_owned(),
             seen,
@@ -69,7 +75,10 @@ impl Recovery {
     /// Sends the job now, unless that would mean waiting for a server or a worker.
     pub async fn send_at_once(&mut self) -> Result<Option<Subscriber>, Error> {
         let body = self.body.to_json()?;
-        if !self.client.is_connected() || body.remaining() > self.client.part_size() {
+        if !self.client.is_connected()
+            || body.remaining() > self.client.part_size()
+            || self.client.fleet.needs_detour(&self.model)
+        {
             return Ok(None);
         }
         match self.client.request(self.subject(), body).await {
@@ -122,6 +131,15 @@ impl Recovery {
         let Some(frame) = self.seen.add(event) else { return true };
         if let Event::Start(start) = &frame.event {
             self.body.note_start(start);
+            // Behind an alias there may be several models, and only this one can go on with the answer.
+            if !start.model.is_empty() && start.model != self.model {
+                self.client
+                    .fleet
+                    .note_served(&std::mem::replace(&mut self.model, start.model.clone()));
+            }
+        }
+        if matches!(frame.event, Event::Start(_) | Event::Done(_)) {
+            self.client.fleet.note_served(&self.model);
         }
         if !had_start || self.seen.best > best {
             self.retries = Retries::after_start(&self.client.retry, now);
@@ -148,14 +166,22 @@ impl Recovery {
     async fn attempt(&mut self, inbox: Option<Subscriber>) -> Result<(), Error> {
         let inbox = match inbox {
             Some(inbox) => inbox,
-            None => Box::pin(self.send()).await?,
+            None => {
+                Box::pin(self.send()).await.inspect_err(|error| self.note_failure(error, false))?
+            }
         };
         let best = self.seen.best;
         let mut attempt = Attempt::new(self);
         let outcome = attempt.follow(inbox).await;
         let (has_started, Attempt { has_stalled, is_unanswered, .. }) =
             (attempt.has_started(), attempt);
-        self.is_fresh &= self.control.take().is_none();
+        let was_taken = self.control.take().is_some();
+        self.is_fresh &= !was_taken;
+        if let Err(error) = &outcome
+            && (!was_taken || is_unanswered)
+        {
+            self.note_failure(error, was_taken);
+        }
         if matches!(&outcome, Err(Error::Job(error)) if error.is(ErrorKind::LeaseLapsed))
             && !has_stalled
         {
@@ -173,21 +199,31 @@ impl Recovery {
         outcome
     }
 
+    /// A worker that falls silent with a job may have frozen with its whole site, as may one that never
+    /// answers. A detour that has met silence leads nowhere.
+    fn note_failure(&self, error: &Error, was_taken: bool) {
+        if matches!(error, Error::Silent(_)) && !self.client.is_unsettled() {
+            self.client.fleet.note_silence(&self.model, self.is_detour && !was_taken);
+        }
+    }
+
     async fn send(&mut self) -> Result<Subscriber, Error> {
         self.connected().await?;
         if let Some(left) = self.time_left()? {
             self.body.attempt.timeout_ms = Some(left.as_millis().max(1) as i64);
         }
+        let detour = self.client.detour(self.kind, &self.model).await;
+        self.is_detour = detour.is_some();
         let body = self.body.to_json()?;
         let is_in_parts = body.remaining() > self.client.part_size();
-        let inbox = self.client.request(self.subject(), body).await?;
+        let inbox = self.client.request(detour.unwrap_or_else(|| self.subject()), body).await?;
         self.is_fresh &= !is_in_parts;
         Ok(inbox)
     }
 
     /// Readies the next attempt, or returns the error that the reader gets.
     async fn prepare_retry(&mut self, mut error: Error) -> Result<(), Error> {
-        self.client.check_served(&self.model, &error, &mut self.is_fresh).await?;
+        self.client.check_served(&self.model, &error, self.is_recorded, &mut self.is_fresh).await?;
         if self.seen.has_tokens()
             && matches!(&error, Error::Job(refusal) if refusal.param.as_deref() == Some("resume")
                 && refusal.is(ErrorKind::Unsupported))
@@ -201,7 +237,8 @@ impl Recovery {
         {
             return Err(error);
         }
-        let pause = self.retries.pause_after(&error, self.client.is_unsettled());
+        let may_return = self.client.is_unsettled() || self.client.has_served(&self.model);
+        let pause = self.retries.pause_after(&error, may_return);
         let is_of_use = |pause: &Duration| {
             let is_asked = matches!(&error, Error::Job(error) if error.retry_after_ms.is_some());
             !is_asked || self.deadline.is_none_or(|deadline| *pause < deadline - Instant::now())

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use inferry_schemas::ErrorKind;
 use tokio::time::Instant;
 
 use crate::Error;
@@ -12,7 +13,7 @@ const MAX_BACKOFF: Duration = Duration::from_millis(500);
 /// Enough for several outages while a job waits in queues, yet a job that kills its workers ends.
 const MAX_REFILLS: u32 = 3;
 
-/// How long a job is sent again, by what stands in its way. Each is 30 s by default, and a job's
+/// How long a job is sent again, by what stands in its way. Each but `unserved` is 30 s by default, and a job's
 /// `timeout_ms` ends all of them.
 ///
 /// Before `start`, each limit holds for a run of failures of its kind, and the longest for all
@@ -27,6 +28,9 @@ pub struct RetryPolicy {
     pub silence: Duration,
     /// NATS is away, or has only just come back.
     pub outage: Duration,
+    /// Nobody serves the model, or its workers have no engine, as in a fleet that scales from zero.
+    /// By default that is not waited for, unless the model was served a moment ago.
+    pub unserved: Duration,
     /// After `start`, whatever the cause. Each token resets it.
     pub continuation: Duration,
 }
@@ -34,7 +38,7 @@ pub struct RetryPolicy {
 impl Default for RetryPolicy {
     fn default() -> Self {
         let [refusals, silence, outage, continuation] = [DEFAULT_LIMIT; 4];
-        Self { refusals, silence, outage, continuation }
+        Self { refusals, silence, outage, unserved: Duration::ZERO, continuation }
     }
 }
 
@@ -43,12 +47,13 @@ enum Cause {
     Refusal,
     Silence,
     Outage,
+    Unserved,
 }
 
 /// What is left of a policy, for one job.
 pub(crate) struct Retries {
     /// By cause.
-    limits: [Duration; 3],
+    limits: [Duration; 4],
     left: Duration,
     refill_left: Duration,
     /// The latest cause, and the time that it has taken.
@@ -59,14 +64,14 @@ pub(crate) struct Retries {
 
 impl Retries {
     pub fn before_start(policy: &RetryPolicy, now: Instant) -> Self {
-        Self::new([policy.refusals, policy.silence, policy.outage], now)
+        Self::new([policy.refusals, policy.silence, policy.outage, policy.unserved], now)
     }
 
     pub fn after_start(policy: &RetryPolicy, now: Instant) -> Self {
-        Self::new([policy.continuation; 3], now)
+        Self::new([policy.continuation; 4], now)
     }
 
-    fn new(limits: [Duration; 3], since: Instant) -> Self {
+    fn new(limits: [Duration; 4], since: Instant) -> Self {
         let (left, run) = (longest(limits), (Cause::Refusal, Duration::ZERO));
         let refill_left = left.saturating_mul(MAX_REFILLS);
         Self { limits, left, refill_left, run, since, backoff: FIRST_BACKOFF }
@@ -95,11 +100,16 @@ impl Retries {
 
     /// The pause before the next attempt, or `None` if there is to be none. It is random, since the
     /// callers of a lost worker all start at once.
-    pub fn pause_after(&mut self, error: &Error, is_unsettled: bool) -> Option<Duration> {
+    pub fn pause_after(&mut self, error: &Error, may_return: bool) -> Option<Duration> {
+        let waits_for_worker = !self.limits[Cause::Unserved as usize].is_zero();
         let left = self.spend(match error {
+            Error::NoWorker { .. } if waits_for_worker => Cause::Unserved,
+            Error::Job(error) if waits_for_worker && error.is(ErrorKind::EngineLost) => {
+                Cause::Unserved
+            }
             Error::Silent(_) | Error::Gap { .. } => Cause::Silence,
             Error::Nats(_) => Cause::Outage,
-            Error::NoWorker { .. } if is_unsettled => Cause::Outage,
+            Error::NoWorker { .. } if may_return => Cause::Outage,
             _ => Cause::Refusal,
         });
         let asked = if let Error::Job(error) = error { error.retry_after_ms } else { None };
@@ -119,13 +129,13 @@ impl Retries {
     }
 }
 
-fn longest(limits: [Duration; 3]) -> Duration {
+fn longest(limits: [Duration; 4]) -> Duration {
     limits.into_iter().fold(Duration::ZERO, Duration::max)
 }
 
 #[cfg(test)]
 mod tests {
-    use inferry_schemas::{ErrorKind, JobError};
+    use inferry_schemas::JobError;
 
     use super::*;
 

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use async_nats::StatusCode;
 use bytes::Bytes;
-use futures_util::StreamExt;
 use inferry_schemas::{
     Detokenize, Detokenized, Event, Job, Part, Tokenize, TokenizerInfo, TokenizerQuery, Tokens,
 };
@@ -12,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::publish::next_reply;
 use crate::retry::Retries;
 use crate::{Client, Error};
 
@@ -80,8 +80,13 @@ impl Client {
                     Ok(reply) => return Ok(reply),
                     Err(error) => error.about(model),
                 };
-            self.check_served(model, &error, &mut is_fresh).await?;
-            sleep(retries.pause_after(&error, self.is_unsettled()).ok_or(error)?).await;
+            self.check_served(model, &error, false, &mut is_fresh).await?;
+            sleep(
+                retries
+                    .pause_after(&error, self.is_unsettled() || self.has_served(model))
+                    .ok_or(error)?,
+            )
+            .await;
         }
     }
 
@@ -94,10 +99,11 @@ impl Client {
         let mut inbox = self.request(subject, body).await?;
         let mut reply = Vec::new();
         loop {
-            let message = timeout(wait, inbox.next()).await.map_err(|_| Error::Silent(wait))?;
+            let message =
+                timeout(wait, next_reply(&mut inbox)).await.map_err(|_| Error::Silent(wait))?;
             let message = message.ok_or_else(Error::closed)?;
             if message.status == Some(StatusCode::NO_RESPONDERS) {
-                return Err(Error::NoWorker { model: String::new() });
+                return Err(Error::no_responders());
             }
             let header = |name| Some(message.headers.as_ref()?.get(name)?.as_str());
             if header("Nats-Service-Error-Code").is_some() {

@@ -1,19 +1,22 @@
 //! All of a worker's servers, from their addresses to one [`Engine`].
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, future};
 use inferry_generation::{EngineInfo, Weights};
-use tokio::task::JoinSet;
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout_at};
 
-use crate::adapters::{Adapter, Profile, Role, Target};
+use crate::adapters::{Adapter, Profile, Role};
 use crate::expectation::{Expectation, check_role, other_pooling};
 use crate::member::{Member, Misfit};
+use crate::roster::{Members, Roster};
 use crate::router::Router;
-use crate::{Engine, EngineError, Protocol, Server, SetupError, channel};
+use crate::{Engine, EngineError, Protocol, Server, SetupError};
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// Once there are enough servers to start with, how long the others have to answer.
@@ -21,61 +24,46 @@ const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Whole engines; with `prefills`, the decode servers.
+    /// Whole engines; with `prefills`, the decode servers. A `dns://` name stands for its addresses.
     pub engines: Vec<String>,
+    /// More of those, one on each line. It may change.
+    pub file: Option<PathBuf>,
     pub prefills: Vec<String>,
     /// The protocols to try. Empty means all.
     pub protocols: Vec<Protocol>,
-    /// PEM certificates to trust, beside the system's.
-    pub ca: Option<Vec<u8>>,
+    /// A file of PEM certificates to trust, beside the system's. It may change.
+    pub ca: Option<PathBuf>,
     /// The name that jobs ask for. If a server has a LoRA adapter of that name, it answers.
     pub model: Option<String>,
 }
 
 pub struct Engines {
-    members: Vec<Arc<Member>>,
+    roster: Roster,
     protocols: Vec<Protocol>,
 }
 
 /// The servers, once enough of them have answered to serve.
 pub struct Connected {
     engines: Engines,
-    /// Each server that answered, by its position in `members`.
-    found: Vec<(usize, Arc<dyn Adapter>)>,
+    found: Vec<Found>,
     /// What holds for all of those.
     pub info: EngineInfo,
 }
 
+/// A server that has answered, and its position in the roster.
+type Found = (usize, Arc<dyn Adapter>);
+
 impl Engines {
     /// Checks the addresses, and does not connect yet.
     pub fn new(options: Options) -> Result<Self, SetupError> {
-        let Options { engines, prefills, protocols, ca, model } = options;
-        let role = if prefills.is_empty() { Role::Whole } else { Role::Decode };
-        let roles = (engines.iter().map(|url| (url, role)))
-            .chain(prefills.iter().map(|url| (url, Role::Prefill)));
-        let member = |(url, role): (&String, Role)| match channel::endpoint(url, ca.as_deref()) {
-            Ok(endpoint) => Ok(Arc::new(Member::new(
-                url,
-                role,
-                Target {
-                    endpoint,
-                    ca: ca.clone(),
-                    model: model.clone(),
-                    named: engines.iter().chain(&prefills).cloned().collect(),
-                },
-            ))),
-            // What comes before an `@` may be a password.
-            Err(problem) => Err(SetupError {
-                url: url.rsplit('@').next().unwrap_or_default().to_owned(),
-                problem,
-            }),
-        };
-        let protocols = if protocols.is_empty() { Protocol::ALL.to_vec() } else { protocols };
-        Ok(Self { members: roles.map(member).collect::<Result<_, _>>()?, protocols })
+        let named = &options.protocols;
+        let protocols = if named.is_empty() { Protocol::ALL.to_vec() } else { named.clone() };
+        Ok(Self { roster: Roster::new(options)?, protocols })
     }
 
     /// Asks each server what it is, once.
-    pub async fn examine(&self) -> Vec<(Server, Result<EngineInfo, EngineError>)> {
+    pub async fn examine(&mut self) -> Vec<(Server, Result<EngineInfo, EngineError>)> {
+        self.roster.look().await;
         let examine = async |member: &Arc<Member>| {
             let found = member.detect(&self.protocols).await;
             let protocol = found.as_ref().ok().map(|adapter| adapter.profile().protocol);
@@ -85,27 +73,19 @@ impl Engines {
             });
             (Server { protocol, ..member.describe() }, info)
         };
-        future::join_all(self.members.iter().map(examine)).await
+        future::join_all(self.roster.members.iter().map(examine)).await
     }
 
     /// Waits until a server of each role is up.
-    pub async fn connect(self) -> Result<Connected, SetupError> {
-        let mut found: Vec<(usize, Arc<dyn Adapter>)> = Vec::new();
-        let mut answers: FuturesUnordered<_> =
-            (0..self.members.len()).map(|at| self.wait_for(at)).collect();
-        let has_role =
-            |found: &[(usize, _)], role| found.iter().any(|(at, _)| self.members[*at].role == role);
-        while !self.members.iter().all(|member| has_role(&found, member.role))
-            && let Some(answer) = answers.next().await
-        {
-            found.push(answer?);
-        }
-        let deadline = Instant::now() + STRAGGLER_WAIT;
-        while let Ok(Some(answer)) = timeout_at(deadline, answers.next()).await {
-            found.push(answer?);
-        }
-        drop(answers);
-
+    pub async fn connect(mut self) -> Result<Connected, SetupError> {
+        self.roster.look().await;
+        let mut found = loop {
+            let (members, roles) = (Arc::clone(&self.roster.members), self.roster.roles());
+            tokio::select! {
+                found = enough(&members, roles, &self.protocols) => break found?,
+                () = self.roster.change() => {}
+            }
+        };
         found.sort_by_key(|(at, _)| *at);
         let infos = found.iter().map(|(_, adapter)| adapter.profile().info.clone());
         let mut info = infos.reduce(|all, info| all.and(&info)).ok_or_else(|| SetupError {
@@ -120,36 +100,57 @@ impl Engines {
         };
         let telling = profiles.filter(is_alike).find(|it| it.protocol.tells_weight_version());
         info.weights.version = telling.and_then(|it| it.info.weights.version.clone());
-        if self.members.iter().any(|member| member.role == Role::Prefill) {
+        if self.roster.roles().contains(&Role::Prefill) {
             info.capabilities.engine.push_str(" with a prefill server");
             // The prompt's stay on one server, and the answer's on the other.
             info.capabilities.hidden_states = false;
         }
         Ok(Connected { engines: self, found, info })
     }
+}
 
-    async fn wait_for(&self, at: usize) -> Result<(usize, Arc<dyn Adapter>), SetupError> {
-        let member = &self.members[at];
-        let unusable = |problem| SetupError { url: member.url.clone(), problem };
-        let mut last_cause = String::new();
-        loop {
-            match member.detect(&self.protocols).await {
-                Ok(adapter) => {
-                    return check_role(adapter.profile(), member.role)
-                        .map(|()| (at, adapter))
-                        .map_err(unusable);
+/// Waits until one of the `members` of each role is up, and a little for the others.
+async fn enough(
+    members: &Members,
+    roles: &[Role],
+    protocols: &[Protocol],
+) -> Result<Vec<Found>, SetupError> {
+    let answers = members.iter().enumerate().map(|(at, member)| wait_for(at, member, protocols));
+    let (mut answers, mut found) = (FuturesUnordered::from_iter(answers), Vec::<Found>::new());
+    while !roles.iter().all(|&role| found.iter().any(|(at, _)| members[*at].role == role)) {
+        let Some(answer) = answers.next().await else {
+            tracing::info!("waiting for an engine's address");
+            return future::pending().await;
+        };
+        found.push(answer?);
+    }
+    let deadline = Instant::now() + STRAGGLER_WAIT;
+    while let Ok(Some(answer)) = timeout_at(deadline, answers.next()).await {
+        found.push(answer?);
+    }
+    Ok(found)
+}
+
+async fn wait_for(at: usize, member: &Member, protocols: &[Protocol]) -> Result<Found, SetupError> {
+    let unusable = |problem| SetupError { url: member.url.clone(), problem };
+    let mut last_cause = String::new();
+    loop {
+        match member.detect(protocols).await {
+            Ok(adapter) => {
+                return check_role(adapter.profile(), member.role)
+                    .map(|()| (at, adapter))
+                    .map_err(unusable);
+            }
+            Err(EngineError::Unimplemented(problem) | EngineError::Nonsense(problem)) => {
+                return Err(unusable(problem));
+            }
+            Err(error) => {
+                let cause = error.to_string();
+                if cause != last_cause {
+                    tracing::info!(engine = member.url, cause, "waiting for the engine");
                 }
-                Err(EngineError::Unimplemented(problem) | EngineError::Nonsense(problem)) => {
-                    return Err(unusable(problem));
-                }
-                Err(error) => {
-                    let cause = error.to_string();
-                    if cause != last_cause {
-                        tracing::info!(engine = member.url, cause, "waiting for the engine");
-                    }
-                    last_cause = cause;
-                    tokio::time::sleep(RETRY_AFTER).await;
-                }
+                last_cause = cause;
+                tokio::time::sleep(RETRY_AFTER).await;
             }
         }
     }
@@ -175,8 +176,8 @@ impl Connected {
 
     /// Puts the servers in service, and watches them for as long as the engine lives.
     pub fn serve(self, expected: Expectation) -> Result<Arc<dyn Engine>, SetupError> {
-        let Self { engines: Engines { members, protocols }, found, info } = self;
-        let info = Arc::new(info);
+        let Self { engines: Engines { roster, protocols }, found, info } = self;
+        let (members, info) = (Arc::clone(&roster.members), Arc::new(info));
         // The two sides of a split must agree on how they meet.
         let prefill = found.iter().find(|(at, _)| members[*at].role == Role::Prefill);
         let split_protocol = prefill.map(|(_, adapter)| adapter.profile().protocol);
@@ -212,13 +213,41 @@ impl Connected {
                 }
             }
         }
-        let mut watchers = JoinSet::new();
-        for member in members.iter().cloned() {
+        let watch = move |member: Arc<Member>| {
             let (accept, protocols) = (accept.clone(), protocols.clone());
-            watchers.spawn(async move {
-                member.watch(&protocols, |server| accept(server, member.role)).await
-            });
+            async move { member.watch(&protocols, |server| accept(server, member.role)).await }
+        };
+        let ((current, members), roles) = (watch::channel(members), roster.roles());
+        let mut keeper = JoinSet::new();
+        keeper.spawn(keep(roster, current, watch));
+        Ok(Arc::new(Router::new(members, roles, info, keeper)))
+    }
+}
+
+/// Has each member watched, as they come and go. One that has gone gets no more calls, and finishes
+/// those that it has.
+async fn keep<F>(
+    mut roster: Roster,
+    current: watch::Sender<Members>,
+    watch: impl Fn(Arc<Member>) -> F,
+) where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let (mut tasks, mut watched) = (JoinSet::new(), Vec::<(Arc<Member>, AbortHandle)>::new());
+    loop {
+        let has_gone =
+            |(old, _): &mut (Arc<Member>, _)| !roster.members.iter().any(|it| Arc::ptr_eq(it, old));
+        for (member, watcher) in watched.extract_if(.., has_gone) {
+            tracing::info!(engine = member.url, "engine removed");
+            watcher.abort();
         }
-        Ok(Arc::new(Router::new(members, info, watchers)))
+        for member in roster.members.iter() {
+            if !watched.iter().any(|(old, _)| Arc::ptr_eq(old, member)) {
+                watched.push((Arc::clone(member), tasks.spawn(watch(Arc::clone(member)))));
+            }
+        }
+        while tasks.try_join_next().is_some() {}
+        roster.change().await;
+        current.send_replace(Arc::clone(&roster.members));
     }
 }

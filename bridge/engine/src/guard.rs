@@ -50,7 +50,7 @@ impl CallGuard {
     }
 
     pub fn host(&self) -> &str {
-        self.member.target.endpoint.uri().host().unwrap_or_default()
+        self.member.target.uri.host().unwrap_or_default()
     }
 
     pub fn call(self, generation: &Generation, part: Part) -> Steps {
@@ -90,7 +90,7 @@ impl CallGuard {
         let name = || if self.profile().embeds() { "embed" } else { "generate" };
         let mut span = Span::start(SpanKind::Client, generation.trace.as_ref(), name);
         span.set_text("server.address", self.host());
-        span.set_some("server.port", self.member.target.endpoint.uri().port_u16().map(i64::from));
+        span.set_some("server.port", self.member.target.uri.port_u16().map(i64::from));
         span.set("inferry.engine.protocol", self.profile().protocol.name());
         span.set("inferry.engine.role", self.member.role.name());
         span

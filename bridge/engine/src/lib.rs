@@ -12,6 +12,7 @@ mod guard;
 mod member;
 mod protocol;
 mod rank;
+mod roster;
 mod router;
 mod split;
 

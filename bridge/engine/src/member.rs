@@ -78,7 +78,7 @@ impl Member {
 
     /// Finds the server's protocol, on a new connection. Only a healthy server is returned.
     pub async fn detect(&self, protocols: &[Protocol]) -> Result<Arc<dyn Adapter>, EngineError> {
-        let channel = self.target.endpoint.connect_lazy();
+        let channel = self.target.channel(&self.url).map_err(EngineError::Nonsense)?;
         for protocol in protocols {
             let reply =
                 timeout(DETECT_TIMEOUT, protocol.connect(channel.clone(), &self.target)).await;

@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, TryFutureExt, stream};
 use inferry_generation::{EngineInfo, Generation, Step};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::adapters::{Part, Role};
 use crate::expectation::can_take;
 use crate::guard::{CallGuard, Fault};
-use crate::member::{Member, Service};
+use crate::member::Service;
 use crate::rank::{Rank, Wanted};
+use crate::roster::Members;
 use crate::{Engine, EngineError, Server, Steps, split};
 use inferry_affinity::{PrefixHasher, Trail, choose};
 
@@ -26,60 +28,71 @@ const MAX_SERVERS_LOST: usize = 2;
 const SHED_PAUSES_MS: [u64; 6] = [25, 50, 100, 200, 400, 800];
 
 pub(crate) struct Router {
-    pool: Arc<Pool>,
-    _watchers: JoinSet<()>,
-}
-
-struct Pool {
-    members: Vec<Arc<Member>>,
+    members: watch::Receiver<Members>,
     /// What jobs are checked against.
     fleet: Arc<EngineInfo>,
     /// The roles that one answer takes, with decode last.
     roles: &'static [Role],
     /// Rotates, so that idle servers take turns.
     turn: AtomicUsize,
+    _keeper: JoinSet<()>,
+}
+
+/// The servers as one call finds them.
+struct Pool {
+    members: Members,
+    fleet: Arc<EngineInfo>,
+    roles: &'static [Role],
+    turn: usize,
 }
 
 impl Router {
-    pub fn new(members: Vec<Arc<Member>>, fleet: Arc<EngineInfo>, watchers: JoinSet<()>) -> Self {
-        let is_split = members.iter().any(|member| member.role == Role::Prefill);
-        let roles: &[Role] = if is_split { &[Role::Prefill, Role::Decode] } else { &[Role::Whole] };
-        Self { pool: Arc::new(Pool { members, fleet, roles, turn: 0.into() }), _watchers: watchers }
+    pub fn new(
+        members: watch::Receiver<Members>,
+        roles: &'static [Role],
+        fleet: Arc<EngineInfo>,
+        keeper: JoinSet<()>,
+    ) -> Self {
+        Self { members, fleet, roles, turn: 0.into(), _keeper: keeper }
     }
 }
 
 impl Engine for Router {
     fn is_available(&self) -> bool {
-        let Pool { members, roles, .. } = &*self.pool;
+        let (members, roles) = (self.members.borrow(), self.roles);
         let serves =
             |role| members.iter().any(|member| member.role == role && member.service().is_some());
         roles.iter().copied().all(serves)
     }
 
     fn has_new_weights(&self) -> bool {
-        let members = &self.pool.members;
+        let members = self.members.borrow();
         members.iter().any(|member| member.has_other_weights.load(Relaxed))
             && members.iter().all(|member| member.service().is_none())
     }
 
     fn pressure(&self) -> usize {
-        let services = self.pool.members.iter().filter_map(|member| member.service());
+        let members = self.members.borrow();
+        let services = members.iter().filter_map(|member| member.service());
         services.filter_map(|it| it.ranks.iter().map(Rank::pressure).min()).min().unwrap_or(0)
     }
 
     fn cached_share(&self, prompt: &Trail) -> Option<f64> {
-        let readers = self.pool.members.iter().filter(|member| member.role != Role::Decode);
+        let members = self.members.borrow();
+        let readers = members.iter().filter(|member| member.role != Role::Decode);
         let services = Vec::from_iter(readers.filter_map(|member| member.service()));
         let mut ranks = services.iter().flat_map(|service| &service.ranks);
         ranks.try_fold(0.0, |best: f64, rank| Some(best.max(rank.cached_share(prompt)?)))
     }
 
     fn servers(&self) -> Vec<Server> {
-        self.pool.members.iter().map(|member| member.describe()).collect()
+        self.members.borrow().iter().map(|member| member.describe()).collect()
     }
 
     fn generate(&self, generation: Generation) -> Steps {
-        let pool = Arc::clone(&self.pool);
+        let (members, fleet) = (Arc::clone(&self.members.borrow()), Arc::clone(&self.fleet));
+        let pool =
+            Pool { members, fleet, roles: self.roles, turn: self.turn.fetch_add(1, Relaxed) };
         // Boxed, so that a running call does not keep the room that its start needed.
         Box::pin(async move { pool.begin(&generation).await }).try_flatten_stream().boxed()
     }
@@ -93,7 +106,7 @@ impl Pool {
     ) -> Result<impl Stream<Item = Result<Step, EngineError>> + use<>, EngineError> {
         let mut tried = vec![false; self.members.len()];
         let mut last_error = EngineError::Lost("no healthy one can take the job".to_owned());
-        let turn = self.turn.fetch_add(1, Relaxed);
+        let turn = self.turn;
         let (prefix, mut servers_lost) = (self.wanted(generation), 0);
         let mut pauses = SHED_PAUSES_MS.into_iter();
         loop {
@@ -108,7 +121,11 @@ impl Pool {
                 _ => return Err(last_error),
             };
             last_error = match split::beginning(&mut steps).await {
-                Ok(first) => return Ok(stream::iter([Ok(first)]).chain(steps)),
+                Ok(mut first) => {
+                    first.server =
+                        suspects.last().map(|(at, _)| self.members[*at].url.as_str().into());
+                    return Ok(stream::iter([Ok(first)]).chain(steps));
+                }
                 // The job is at fault, so another server would say the same.
                 Err(error @ (EngineError::Rejected(_) | EngineError::FailedUnderConstraint(_))) => {
                     return Err(error);

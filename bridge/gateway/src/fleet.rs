@@ -11,8 +11,12 @@ use inferry_client::schemas::{
     Encoding, ErrorKind, Event, JobError, ServedModel, Start, Tenant, TokenizerQuery, TraceContext,
 };
 use inferry_client::{Client, Error, Frames, PreparedJob, RetryPolicy};
+use inferry_telemetry::IntGauge;
 use inferry_tenants::Policy;
 use tokio::time::Instant;
+
+use crate::Config;
+use crate::meter::Counts;
 
 /// How long a full fleet is tried. After that, to wait is the caller's choice.
 const RETRY_REFUSALS: Duration = Duration::from_secs(1);
@@ -22,11 +26,14 @@ const RETRY_OUTAGE: Duration = Duration::from_secs(5);
 const RETRY_SILENCE: Duration = Duration::from_secs(18);
 /// Asking the fleet takes 200 ms, and a harness tokenizes thousands of texts one by one.
 const MODEL_LIST_LIFE: Duration = Duration::from_secs(10);
+const MODELS_SHOWN: usize = 20;
 /// A longer name is no model's, and is not worth a question.
 const MAX_MODEL_BYTES: usize = 512;
 
-#[derive(Default)]
 pub(crate) struct Fleet {
+    /// The models whose jobs wait for a worker, each with how many do.
+    held: HashMap<String, IntGauge>,
+    hold_timeout: Duration,
     client: OnceLock<Client>,
     only_models: tokio::sync::Mutex<HashMap<Tenant, (String, Instant)>>,
 }
@@ -39,7 +46,23 @@ pub(crate) struct View<'a> {
     policy: Arc<Policy>,
 }
 
+/// Counts a job that waits, until it is dropped.
+struct Waiting<'a>(&'a IntGauge);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
 impl Fleet {
+    pub fn new(config: &Config, counts: &Counts) -> Self {
+        let gauge = |model: &String| (model.clone(), counts.waiting.with_label_values(&[model]));
+        let (held, hold_timeout) =
+            (config.held_models.iter().map(gauge).collect(), config.hold_timeout);
+        Self { held, hold_timeout, client: OnceLock::new(), only_models: Default::default() }
+    }
+
     pub fn attach(&self, client: Client) {
         let mut retry = RetryPolicy::default();
         (retry.refusals, retry.outage, retry.silence) =
@@ -74,8 +97,7 @@ impl View<'_> {
         trace: Option<&TraceContext>,
     ) -> Result<(Start, Frames), JobError> {
         self.ask(model, |client| async move {
-            let mut frames =
-                client.clone().with_trace(trace.cloned()).stream_prepared(model, job).await?;
+            let mut frames = client.with_trace(trace.cloned()).stream_prepared(model, job).await?;
             match frames.try_next().await?.map(|frame| frame.event) {
                 Some(Event::Start(start)) => Ok((start, frames)),
                 _ => Err(Error::Protocol("the first frame is no `start`".into())),
@@ -91,22 +113,32 @@ impl View<'_> {
         model: &str,
         body: Vec<u8>,
     ) -> Result<Vec<u8>, JobError> {
-        self.ask(model, |client| client.query_json(query, model, body.into())).await
+        self.ask(model, |client| async move { client.query_json(query, model, body.into()).await })
+            .await
     }
 
     /// Puts a question about a model to the client, which does all the retrying.
-    async fn ask<'a, T, Asking: Future<Output = Result<T, Error>>>(
-        &'a self,
+    async fn ask<T, Asking: Future<Output = Result<T, Error>>>(
+        &self,
         model: &str,
-        question: impl FnOnce(&'a Client) -> Asking,
+        question: impl FnOnce(Client) -> Asking,
     ) -> Result<T, JobError> {
         if model.is_empty() || model.len() > MAX_MODEL_BYTES {
-            return Err(no_such_model(model));
+            return Err(no_such_model(model, &[]));
         }
         self.policy.check_model(&self.tenant, model)?;
         let client = self.client.as_ref().ok_or_else(nats_away)?;
-        question(client).await.map_err(|error| match error {
-            Error::NoWorker { .. } => no_such_model(model),
+        let (held, mut retry) = (self.fleet.held.get(model), client.retry_policy());
+        let _waiting = held.inspect(|gauge| gauge.inc()).map(Waiting);
+        let asker = held.map_or(client.clone(), |_| {
+            retry.unserved = self.fleet.hold_timeout;
+            client.clone().with_retry_policy(retry)
+        });
+        question(asker).await.map_err(|error| match error {
+            Error::NoWorker { mut served, .. } if held.is_none() && !client.has_served(model) => {
+                served.retain(|other| self.policy.check_model(&self.tenant, other).is_ok());
+                no_such_model(model, &served)
+            }
             error => failure(error),
         })
     }
@@ -123,6 +155,13 @@ impl View<'_> {
     /// One entry for each model, with the shortest context among its workers.
     pub async fn models(&self) -> Result<Vec<ServedModel>, JobError> {
         let mut served = self.workers().await?;
+        for model in
+            self.fleet.held.keys().filter(|it| self.policy.check_model(&self.tenant, it).is_ok())
+        {
+            if served.iter().all(|served| served.model != *model) {
+                served.push_mut(ServedModel::default()).model.clone_from(model);
+            }
+        }
         served.sort_by(|a, b| (&a.model, a.context_length).cmp(&(&b.model, b.context_length)));
         served.dedup_by(|a, b| a.model == b.model);
         Ok(served)
@@ -172,8 +211,13 @@ pub(crate) fn nats_away() -> JobError {
     http_error(503, "nats_unavailable", "the gateway has no connection to NATS")
 }
 
-pub(crate) fn no_such_model(model: &str) -> JobError {
+pub(crate) fn no_such_model(model: &str, served: &[String]) -> JobError {
     let model = &model[..model.floor_char_boundary(MAX_MODEL_BYTES)];
-    let message = format!("no worker serves the model {model:?}: GET /v1/models lists the names");
+    let others = match served.len().min(MODELS_SHOWN) {
+        0 => String::new(),
+        shown => format!(", such as {:?}", &served[..shown]),
+    };
+    let message =
+        format!("no worker serves the model {model:?}: GET /v1/models lists the names{others}");
     http_error(404, "model_not_found", message).with_param("model")
 }

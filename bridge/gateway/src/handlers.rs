@@ -6,7 +6,7 @@ use hyper::body::Incoming;
 use hyper::{Method, Request};
 use inferry_api::{self as api, Response, anthropic, http_error, openai, responses};
 use inferry_client::schemas::{
-    Answer, Choice, Detokenize, ErrorKind, JobError, JobKind, Tokenize, TokenizerQuery, Vector,
+    Answer, Choice, Detokenize, ErrorKind, Job, JobError, JobKind, Tokenize, TokenizerQuery, Vector,
 };
 use inferry_client::{Error, PreparedJob};
 use serde_json::json;
@@ -63,7 +63,8 @@ pub(crate) async fn handle(
         }
         Route::CountTokens => {
             let read = |body: Vec<u8>| anthropic::count_request(&body);
-            let write = |job, _: &()| {
+            let write = |mut job: Job, _: &()| {
+                job.model = None;
                 let body = to_json(&anthropic::count_query(job))?;
                 let bytes = body.len();
                 Ok((body, bytes))
@@ -76,11 +77,16 @@ pub(crate) async fn handle(
         }
         route @ (Route::Tokenize | Route::Detokenize) => {
             let prepare = move |body: Vec<u8>| {
-                let (query, model) = match route {
+                // The subject names the model, and a server may map that to another model's.
+                let (query, model, body) = match route {
                     Route::Tokenize => {
-                        (TokenizerQuery::Tokenize, Tokenize::from_json(&body)?.job.model)
+                        let mut request = Tokenize::from_json(&body)?;
+                        (TokenizerQuery::Tokenize, request.job.model.take(), to_json(&request)?)
                     }
-                    _ => (TokenizerQuery::Detokenize, Detokenize::from_json(&body)?.model),
+                    _ => {
+                        let mut request = Detokenize::from_json(&body)?;
+                        (TokenizerQuery::Detokenize, request.model.take(), to_json(&request)?)
+                    }
                 };
                 let bytes = body.len();
                 Ok(((query, model, body), bytes))
@@ -101,7 +107,7 @@ pub(crate) async fn handle(
             let name = model_in_path(request.uri().path());
             let served = fleet.models().await?.into_iter().find(|served| served.model == name);
             let describe = if exchange.speaks_anthropic { anthropic::model } else { openai::model };
-            json(&describe(&served.ok_or_else(|| fleet::no_such_model(&name))?))
+            json(&describe(&served.ok_or_else(|| fleet::no_such_model(&name, &[]))?))
         }
         Route::Stored(route) => {
             Box::pin(batches::handle(gateway, fleet, route, request, exchange)).await

@@ -41,6 +41,11 @@ pub struct Config {
     /// Where images may be fetched from. By default, nowhere.
     pub images: Images,
     pub batches: BatchConfig,
+    /// With none, it serves plain HTTP.
+    pub tls: Option<tokio_rustls::TlsAcceptor>,
+    /// The models whose jobs wait for a worker, and for how long.
+    pub held_models: Vec<String>,
+    pub hold_timeout: Duration,
     /// How long a client may take over a request's head, over its body, and to read on.
     pub client_timeout: Duration,
     /// How long a draining gateway lets its requests run.
@@ -55,6 +60,9 @@ impl Default for Config {
             cors_origins: Vec::new(),
             images: Images::default(),
             batches: BatchConfig::default(),
+            tls: None,
+            held_models: Vec::new(),
+            hold_timeout: Duration::ZERO,
             client_timeout: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(30),
         }
@@ -77,12 +85,13 @@ pub struct Gateway {
 impl Gateway {
     /// It answers 503 until it is given a client.
     pub fn new(config: Config) -> Arc<Self> {
+        let counts = Arc::new(Counts::new());
         Arc::new(Self {
             access: Access::new(&config),
-            fleet: Fleet::default(),
+            fleet: Fleet::new(&config, &counts),
             batches: OnceLock::new(),
             bodies: Bodies::new(config.client_timeout),
-            counts: Arc::new(Counts::new()),
+            counts,
             draining: CancellationToken::new(),
             stopping: CancellationToken::new(),
             config,
@@ -90,7 +99,8 @@ impl Gateway {
     }
 
     pub fn attach(&self, client: Client) {
-        let batches = self.batches.get_or_init(|| Batches::new(client.clone(), &self.config));
+        let batches =
+            self.batches.get_or_init(|| Batches::new(client.clone(), &self.config, &self.counts));
         let keep = batches::keep(Arc::clone(batches));
         tokio::spawn(self.draining.clone().run_until_cancelled_owned(keep));
         self.fleet.attach(client);

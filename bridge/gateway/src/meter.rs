@@ -6,8 +6,8 @@ use std::time::Instant;
 use hyper::{HeaderMap, Method, StatusCode};
 use inferry_client::schemas::{JobError, Tenant, TraceContext, Usage};
 use inferry_telemetry::{
-    HistogramVec, IntCounterVec, IntGauge, Labels, Metrics, Span, SpanKind, TOKEN_SECONDS,
-    WAIT_SECONDS, Watched,
+    HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Labels, Metrics, Span, SpanKind,
+    TOKEN_SECONDS, WAIT_SECONDS, Watched,
 };
 
 use crate::Gateway;
@@ -30,6 +30,9 @@ pub(crate) struct Counts {
     duration: HistogramVec,
     first_token: HistogramVec,
     token_time: HistogramVec,
+    /// Both are for the models whose jobs are held.
+    pub waiting: IntGaugeVec,
+    pub backlog: IntGaugeVec,
 }
 
 impl Counts {
@@ -69,6 +72,16 @@ impl Counts {
                 &["model"],
                 TOKEN_SECONDS,
                 "A streamed answer's mean time for each token after its first.",
+            ),
+            waiting: all.gauges(
+                "gateway_jobs_waiting",
+                &["model"],
+                "Jobs that no worker has started yet.",
+            ),
+            backlog: all.gauges(
+                "gateway_batch_backlog_rows",
+                &["model"],
+                "Batch rows that wait or run.",
             ),
             all,
         }

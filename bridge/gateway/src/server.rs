@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io;
+use tokio::io::{self, AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -70,7 +70,7 @@ impl Gateway {
                 Ok((stream, _)) => {
                     // A drain does not wait for those who come too late.
                     let is_open = (!self.draining.is_cancelled()).then(|| open.token());
-                    tokio::spawn(Arc::clone(self).converse(stream, is_open).map(|()| drop(place)));
+                    tokio::spawn(Arc::clone(self).greet(stream, is_open).map(|()| drop(place)));
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
@@ -81,8 +81,20 @@ impl Gateway {
         }
     }
 
-    async fn converse(self: Arc<Self>, mut stream: TcpStream, is_open: Option<TaskTrackerToken>) {
+    async fn greet(self: Arc<Self>, stream: TcpStream, is_open: Option<TaskTrackerToken>) {
         let _ = stream.set_nodelay(true);
+        let Some(tls) = &self.config.tls else { return self.converse(stream, is_open).await };
+        // Boxed, so that a plain connection keeps no room for this.
+        let handshake = Box::pin(timeout(self.config.client_timeout, tls.accept(stream)));
+        if let Ok(Ok(stream)) = handshake.await {
+            self.converse(Box::new(stream), is_open).await;
+        }
+    }
+
+    async fn converse<S>(self: Arc<Self>, mut stream: S, is_open: Option<TaskTrackerToken>)
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
         let patience = self.config.client_timeout;
         let respond =
             |request| exchange::respond(Arc::clone(&self), request).map(Ok::<_, Infallible>);

@@ -6,23 +6,38 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
-pub(crate) struct Socket<'a> {
-    stream: Pin<&'a mut TcpStream>,
+pub(crate) struct Socket<'a, S> {
+    stream: Pin<&'a mut S>,
     timeout: Duration,
     /// Runs only while the socket takes nothing.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl<'a> Socket<'a> {
-    pub fn new(stream: &'a mut TcpStream, timeout: Duration) -> Self {
+impl<'a, S: Unpin> Socket<'a, S> {
+    pub fn new(stream: &'a mut S, timeout: Duration) -> Self {
         Self { stream: Pin::new(stream), timeout, stall: None }
+    }
+
+    /// Passes on what the socket says, until it has been full for too long.
+    fn in_time<T>(
+        &mut self,
+        context: &mut Context,
+        poll: Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        if poll.is_ready() {
+            self.stall = None;
+            return poll;
+        }
+        ready!(
+            self.stall.get_or_insert_with(|| Box::pin(sleep(self.timeout))).as_mut().poll(context)
+        );
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 }
 
-impl AsyncRead for Socket<'_> {
+impl<S: AsyncRead> AsyncRead for Socket<'_, S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -32,23 +47,20 @@ impl AsyncRead for Socket<'_> {
     }
 }
 
-impl AsyncWrite for Socket<'_> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Socket<'_, S> {
     fn poll_write(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, timeout, stall } = self.get_mut();
-        if let Poll::Ready(written) = stream.as_mut().poll_write(context, bytes) {
-            *stall = None;
-            return Poll::Ready(written);
-        }
-        ready!(stall.get_or_insert_with(|| Box::pin(sleep(*timeout))).as_mut().poll(context));
-        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+        let written = self.stream.as_mut().poll_write(context, bytes);
+        self.in_time(context, written)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        self.stream.as_mut().poll_flush(context)
+        // TLS has a buffer of its own. A flush that is done at once says nothing of the socket.
+        let flushed = self.stream.as_mut().poll_flush(context);
+        if flushed.is_ready() { flushed } else { self.in_time(context, flushed) }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {

@@ -15,6 +15,8 @@ pub struct Step {
     pub cached_tokens: u32,
     /// What the engine has added to the prompt for its images; 0 where the step doesn't say.
     pub image_tokens: u32,
+    /// The address of the server that answers, on the stream's first step.
+    pub server: Option<Box<str>>,
     /// Set on the stream's last step.
     pub finish: Option<Finish>,
 }
@@ -50,8 +52,10 @@ impl Step {
             withheld_tokens,
             cached_tokens,
             image_tokens,
+            server,
             finish,
         } = next;
+        self.server = self.server.take().or(server);
         self.prompt = self.prompt.take().or(prompt);
         self.tokens.extend(tokens);
         self.hidden_states.extend(hidden_states);

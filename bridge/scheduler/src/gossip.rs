@@ -64,6 +64,8 @@ struct Asking {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Prospect {
     has_room: bool,
+    /// It has room, and is at this worker's site.
+    is_near: bool,
     has_free_slot: bool,
     is_serving: bool,
 }
@@ -210,9 +212,14 @@ impl Scheduler {
         asking
     }
 
+    /// Whether a peer at this worker's site is known to have room for the jobs that wait here.
+    pub(crate) fn has_room_nearby(&self) -> bool {
+        self.peers.iter().any(|(_, peer)| self.prospect(peer).is_some_and(|it| it.is_near))
+    }
+
     /// `None` if the peer could run none of the jobs that wait here.
     fn prospect(&self, peer: &Peer) -> Option<Prospect> {
-        let Status { fingerprint, free, room, .. } = peer.status;
+        let Status { fingerprint, site, free, room, .. } = peer.status;
         let room = match self.queue.count_for_peer(fingerprint == self.config.fingerprint) {
             [0, 0] => return None,
             [0, _] => free,
@@ -220,6 +227,7 @@ impl Scheduler {
         };
         Some(Prospect {
             has_room: room > 0,
+            is_near: room > 0 && site == self.config.site,
             has_free_slot: free > 0,
             is_serving: peer.is_serving(),
         })
@@ -263,6 +271,7 @@ impl Scheduler {
         Status {
             state: self.state(),
             fingerprint: self.config.fingerprint,
+            site: self.config.site,
             affinity: !self.config.affinity_wait.is_zero(),
             slots: small(self.config.slots),
             load: small(self.load()),

@@ -120,6 +120,9 @@ impl Scheduler {
         bar: Option<Standing>,
     ) -> Option<(JobId, Entry)> {
         let status = self.peers.get(peer)?.status;
+        if status.site != self.config.site && self.has_room_nearby() {
+            return None;
+        }
         loop {
             let with_pinned = status.fingerprint == self.config.fingerprint;
             let (rank, job, _) = self.queue.first_for_peer(flow, with_pinned)?;

@@ -56,6 +56,8 @@ pub struct Config {
     pub id: PeerId,
     /// A hash of the model's fingerprint.
     pub fingerprint: u64,
+    /// A hash of its site's name.
+    pub site: u64,
     pub slots: usize,
     /// How many of them batch rows may take.
     pub batch_slots: usize,

@@ -38,6 +38,9 @@ pub struct Message {
 pub struct Status {
     pub state: State,
     pub fingerprint: u64,
+    /// A hash of its site's name.
+    #[serde(default)]
+    pub site: u64,
     /// Whether it takes part in affinity among workers.
     pub affinity: bool,
     pub slots: u32,

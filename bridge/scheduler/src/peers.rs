@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::Flow;
 use crate::gossip::MAX_FLOWS;
 use crate::message::{Body, FlowStatus, GrantId, Message, PeerId, State, Status};
 use crate::queue::Rank;
+use crate::{Config, Flow};
 
 const MAX_PEERS: usize = 4096;
 /// After this long, the job that a peer said was first has likely gone.
@@ -135,9 +135,9 @@ impl Peer {
         self.status.state == State::Serving
     }
 
-    /// Whether it knows and wants prompts of this fingerprint.
-    pub fn shares_cache(&self, fingerprint: u64) -> bool {
-        self.status.fingerprint == fingerprint
+    /// Whether it knows and wants the prompts of a worker with this `config`. Affinity ends at a site's edge.
+    pub fn shares_cache(&self, config: &Config) -> bool {
+        (self.status.fingerprint, self.status.site) == (config.fingerprint, config.site)
             && self.status.affinity
             && self.status.state != State::Draining
     }

@@ -236,9 +236,7 @@ impl Scheduler {
             return self.is_serving().then(|| Offer { worth, is_shared, load: self.load() });
         }
         let is_candidate = |peer: &&Peer| {
-            peer.is_serving()
-                && peer.shares_cache(self.config.fingerprint)
-                && !peer.is_resting(self.now)
+            peer.is_serving() && peer.shares_cache(&self.config) && !peer.is_resting(self.now)
         };
         let Peer { status, heard, .. } = self.peers.get(holder.peer).filter(is_candidate)?;
         let told =
@@ -269,8 +267,7 @@ impl Scheduler {
         };
         let rare = marks.iter().copied().find(|&mark| !self.is_common(mark));
         let home = |anchor: u64, but: Option<PeerId>| {
-            let peers =
-                self.peers.iter().filter(|(_, it)| it.shares_cache(self.config.fingerprint));
+            let peers = self.peers.iter().filter(|(_, it)| it.shares_cache(&self.config));
             let workers =
                 peers.map(|(id, _)| id).chain((!self.is_draining).then_some(self.config.id));
             peers::home(anchor, workers.filter(|&id| Some(id) != but))

@@ -106,7 +106,7 @@ impl Batch {
     /// The models that have rows in the store.
     pub async fn models(&self) -> Result<Vec<String>, Error> {
         let subjects = self.subjects(self.subject("row", ">")).await?;
-        let escaped = subjects.iter().filter_map(|subject| Some(self.kind_of(subject)?.1));
+        let escaped = subjects.keys().filter_map(|subject| Some(self.kind_of(subject)?.1));
         let unescape = |name| percent_encoding::percent_decode_str(name).decode_utf8_lossy().into();
         Ok(escaped.map(unescape).collect())
     }

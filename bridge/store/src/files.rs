@@ -112,7 +112,7 @@ impl Files {
         let filter = self.stream.subject(owner, format_args!("{id}.{HEAD}"));
         match self.stream.subjects(filter).await {
             Err(Error::NoBatch(_)) => Ok(Vec::new()),
-            outcome => outcome,
+            outcome => Ok(outcome?.into_keys().collect()),
         }
     }
 

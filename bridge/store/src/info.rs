@@ -51,10 +51,10 @@ impl Batch {
         Ok(Info::new(self.clone(), self.manage("INFO", Value::Null).await?))
     }
 
-    /// The first 100,000 of the stream's subjects that match `filter`.
-    pub(crate) async fn subjects(&self, filter: String) -> Result<Vec<String>, Error> {
+    /// The first 100,000 of the stream's subjects that match `filter`, and how many messages each has.
+    pub(crate) async fn subjects(&self, filter: String) -> Result<BTreeMap<String, u64>, Error> {
         let stream: Stream = self.manage("INFO", json!({"subjects_filter": filter})).await?;
-        Ok(stream.state.subjects.unwrap_or_default().into_keys().collect())
+        Ok(stream.state.subjects.unwrap_or_default())
     }
 
     /// Removes the messages up to and including `seq`.

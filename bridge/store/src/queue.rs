@@ -110,7 +110,10 @@ impl Queue {
 
     /// The rows that wait, or run somewhere. Each block counts as a full one.
     pub async fn rows_left(&self) -> Result<u64, Error> {
-        let messages = self.backlog().await?.map_or(0, Backlog::messages);
+        let messages = match self.backlog().await? {
+            Some(backlog) => backlog.messages(),
+            None => self.batch.subjects(self.batch.row_subject(&self.model)).await?.values().sum(),
+        };
         Ok(messages.saturating_mul(self.block_rows as u64))
     }
 

@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use inferry_engine::Engine;
@@ -5,10 +7,16 @@ use inferry_schemas::Subjects;
 use inferry_store::ApiPrefix;
 use inferry_tenants::{CurrentPolicy, Policy};
 
+/// The subjects to which the server has refused a subscription, on the current connection.
+pub type Denied = Arc<Mutex<HashSet<String>>>;
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub subjects: Subjects,
     pub jetstream: ApiPrefix,
+    /// A job stays at its site while that has room.
+    pub site: String,
+    pub denied: Denied,
     /// Engine calls at once.
     pub max_concurrency: u32,
     /// Jobs beyond those that can run. More get a 429.
@@ -52,6 +60,8 @@ impl Default for Config {
         Self {
             subjects: Subjects::default(),
             jetstream: ApiPrefix::default(),
+            site: String::new(),
+            denied: Denied::default(),
             max_concurrency: 256,
             max_queue: 4096,
             engine_timeout: Duration::from_secs(120),

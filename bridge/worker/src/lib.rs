@@ -11,15 +11,17 @@ mod job;
 mod lanes;
 mod namesakes;
 mod observe;
+mod operator;
 mod placement;
 mod reply;
 mod serve;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use config::{Config, cache_salt_gap};
+pub use config::{Config, Denied, cache_salt_gap};
 pub use namesakes::Namesakes;
 pub use observe::{EngineLoad, Load, TenantLoad};
+pub use operator::{OpenJob, OperatorReply, SHORT_ID_CHARS};
 pub use serve::Worker;
 
 pub const QUEUE_GROUP: &str = "inferry";

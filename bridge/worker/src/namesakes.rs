@@ -45,14 +45,15 @@ struct Claim {
 }
 
 impl Namesakes {
-    /// Waits until no worker has other vectors under the model's name. `None` if it does not embed.
+    /// Waits until no worker has other vectors under this name of the model's. `None` if it does not embed.
     pub async fn join(
         nats: &async_nats::Client,
         subjects: &Subjects,
         model: &Model,
+        name: &str,
     ) -> Result<Option<Self>, SubscribeError> {
         let Some(pooling) = model.pooling().cloned() else { return Ok(None) };
-        let (subject, mut has_warned) = (subjects.peer("vectors", model.name()), false);
+        let (subject, mut has_warned) = (subjects.peer("vectors", name), false);
         let now = || jiff::Timestamp::now().as_millisecond();
         loop {
             let mut namesakes = Self {
@@ -69,7 +70,7 @@ impl Namesakes {
                 return Ok(Some(namesakes));
             } else if !std::mem::replace(&mut has_warned, true) {
                 tracing::warn!(
-                    model = model.name(),
+                    model = name,
                     "waiting, since another worker gives other vectors under this name: its engine \
                      pools another way, or has other weights. Stop it, or set --model to another name"
                 );

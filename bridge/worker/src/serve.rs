@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::SubscribeError;
+use futures_util::FutureExt;
 use inferry_engine::Engine;
 use inferry_telemetry::Watched;
 use inferry_text::Model;
@@ -18,6 +19,7 @@ use crate::intake::{Intake, Uploads};
 use crate::job::Runner;
 use crate::lanes::Lanes;
 use crate::observe::{Counts, Discovery, Gauges, Records};
+use crate::operator::Operator;
 use crate::placement::Placement;
 use crate::reply::Replies;
 
@@ -37,6 +39,7 @@ pub struct Worker {
     /// The tasks of jobs, rows and tokenizer queries.
     jobs: TaskTracker,
     draining: CancellationToken,
+    drain_asked: CancellationToken,
     drain_timeout: Duration,
     _scheduler: AbortOnDropHandle<()>,
 }
@@ -78,13 +81,18 @@ impl Worker {
             batches: Arc::clone(&rows.sources),
             jobs: jobs.clone(),
             draining: draining.clone(),
+            denied: Arc::clone(&config.denied),
+            site: config.site.clone(),
             bus: Arc::clone(&bus),
             engine,
             placement,
         });
         let discovery = Discovery::new(bus, &model, Arc::clone(&gauges));
+        let drain_asked = CancellationToken::new();
+        let operator = Operator { runner: Arc::clone(&runner), drain_asked: drain_asked.clone() };
         let intake =
-            Intake::subscribe(Arc::clone(&runner), uploads, discovery, jobs.clone()).await?;
+            Intake::subscribe(Arc::clone(&runner), uploads, discovery, operator, jobs.clone())
+                .await?;
         let drain_timeout = config.drain_timeout;
         Ok(Self {
             intake,
@@ -93,6 +101,7 @@ impl Worker {
             gauges,
             jobs,
             draining,
+            drain_asked,
             drain_timeout,
             _scheduler: scheduler,
         })
@@ -103,7 +112,12 @@ impl Worker {
         self.gauges.clone()
     }
 
-    /// Serves until a `signal`, then finishes its jobs. At the next one, or after the drain timeout,
+    /// Fires when an operator asks this worker to drain.
+    pub fn drain_asked(&self) -> CancellationToken {
+        self.drain_asked.clone()
+    }
+
+    /// Serves until a `signal` or an operator's drain, then finishes its jobs. At the next one, or after the drain timeout,
     /// it ends them with a retryable error.
     pub async fn serve(mut self, mut signal: impl AsyncFnMut()) {
         let Runner { model, replies, placement, counts, .. } = &*Arc::clone(&self.runner);
@@ -111,7 +125,7 @@ impl Worker {
         tracing::info!(model = model.name(), fingerprint = model.fingerprint(), worker, "ready");
         let taking_rows = self.draining.clone().drop_guard();
         self.rows.start();
-        self.intake.listen_until(signal()).await;
+        self.intake.listen_until(self.drain_asked.run_until_cancelled(signal()).map(drop)).await;
 
         drop(taking_rows);
         placement.drain();

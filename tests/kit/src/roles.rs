@@ -6,7 +6,7 @@ use async_nats::ConnectOptions;
 use inferry_local::NatsServer;
 
 const CONFIG: &str = include_str!("../../../deploy/nats/nats.conf");
-const USERS: [&str; 5] = ["worker", "app", "batch", "status", "partner"];
+const USERS: [&str; 6] = ["worker", "app", "batch", "status", "operator", "partner"];
 
 /// Keeps its store in `folder`. `more` is added to the configuration.
 pub async fn server(folder: &Path, port: Option<u16>, more: &str) -> NatsServer {

@@ -2,18 +2,20 @@
 //! read. The server passes such messages on, so any caller could keep a worker off the bus.
 //!
 //! The crate takes no transport but TCP. So it connects to a loopback port of this process, and the
-//! relay makes the real connection. Logins, pings and reconnects stay the crate's.
+//! relay makes the real connection. It also logs in, so that credentials can change. Pings and
+//! reconnects stay the crate's.
 
 mod inbound;
 mod servers;
+mod websocket;
 
 use std::io;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use async_nats::{ConnectOptions, ServerAddr};
+use async_nats::ServerAddr;
 use futures_util::{StreamExt, TryStreamExt};
 use inferry_client::{Client, Error};
 use serde_json::{Map, Value};
@@ -24,10 +26,11 @@ use tokio::time::{sleep, timeout};
 use tokio_util::codec::{BytesCodec, FramedRead, FramedWrite};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::login::Login;
 use super::tls::Tls;
-use super::{NAME, RETRY_AFTER};
+use super::{NAME, RETRY_AFTER, Settings};
 use inbound::{Op, Ops};
-use servers::{Connection, Servers};
+use servers::{Connection, Servers, lock};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// For the first line of either side.
@@ -39,8 +42,11 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Fields = Map<String, Value>;
 
-struct Relay {
+pub struct Relay {
     servers: Servers,
+    login: Mutex<Login>,
+    /// The crate is told of no more than this.
+    max_payload: Option<u32>,
     /// The crate gives it as its name. Other local processes must not borrow the TLS identity.
     secret: String,
     /// Ends a session that is stuck on a server which the crate has left.
@@ -48,8 +54,9 @@ struct Relay {
     dropped: AtomicU64,
 }
 
-/// [`Client::connect_with`], through a relay that then runs for good. `options` have no TLS.
-pub async fn connect(urls: &str, options: ConnectOptions, tls: Tls) -> Result<Client, Error> {
+/// [`Client::connect_with`], through a relay that then runs for good.
+pub async fn connect(settings: Settings) -> Result<(Client, Arc<Relay>), Error> {
+    let Settings { servers: urls, options, login, tls, max_payload } = settings;
     let failed = |error: io::Error| Error::Nats(error.into());
     let listed = urls.split(',').map(str::trim).filter(|url| !url.is_empty()).map(str::parse);
     let listed: Vec<ServerAddr> = listed.collect::<Result<_, _>>().map_err(failed)?;
@@ -62,19 +69,35 @@ pub async fn connect(urls: &str, options: ConnectOptions, tls: Tls) -> Result<Cl
     }));
     let relay = Arc::new(Relay {
         servers: Servers::new(listed, tls).map_err(failed)?,
+        login: login.into(),
+        max_payload,
         secret: uuid::Uuid::new_v4().simple().to_string(),
         replaced: Notify::new(),
         dropped: AtomicU64::new(0),
     });
     let options =
         options.name(&relay.secret).ignore_discovered_servers().connection_timeout(ATTEMPT_TIMEOUT);
-    let accepting = AbortOnDropHandle::new(tokio::spawn(relay.accept(listener)));
+    let accepting = AbortOnDropHandle::new(tokio::spawn(Arc::clone(&relay).accept(listener)));
     let client = Client::connect_with(&own_urls.join(","), options).await?;
     accepting.detach();
-    Ok(client)
+    Ok((client, relay))
 }
 
 impl Relay {
+    /// For the connections from now on.
+    pub fn set_login(&self, login: Login) {
+        *lock(&self.login) = login;
+    }
+
+    /// What the crate hears of a server's `INFO`.
+    fn told(&self, mut info: Fields) -> Vec<u8> {
+        info.remove("tls_required");
+        if let Some((own, most)) = info.get_mut("max_payload").zip(self.max_payload) {
+            *own = own.as_u64().unwrap_or(u64::MAX).min(most.into()).into();
+        }
+        greeting("INFO", info)
+    }
+
     async fn accept(self: Arc<Self>, listener: TcpListener) {
         loop {
             match listener.accept().await {
@@ -85,20 +108,21 @@ impl Relay {
     }
 
     async fn session(self: Arc<Self>, mut local: TcpStream) -> io::Result<()> {
-        let Some(Connection { mut stream, mut info, server }) = self.servers.connect().await else {
+        let Some(Connection { mut stream, info, server }) = self.servers.connect().await else {
             // The crate logs an error for each orderly close, and none for a reset.
             return local.set_zero_linger();
         };
         local.set_nodelay(true)?;
         let (from_crate, mut to_crate) = local.split();
         let mut from_crate = BufReader::with_capacity(BUFFER_BYTES, from_crate);
-        info.remove("tls_required");
-        to_crate.write_all(&greeting("INFO", info)).await?;
+        let nonce = info.get("nonce").and_then(Value::as_str).unwrap_or_default().to_owned();
+        to_crate.write_all(&self.told(info)).await?;
         let mut login =
             timeout(CONNECT_TIMEOUT, read_greeting(&mut from_crate, "CONNECT")).await??;
         if login.insert("name".into(), NAME.into()).is_none_or(|name| name != *self.secret) {
             return Ok(());
         }
+        lock(&self.login).fill(&mut login, &nonce).ok_or_else(|| io::Error::other("a bad seed"))?;
         self.replaced.notify_waiters();
         let replaced = self.replaced.notified();
         stream.write_all(&greeting("CONNECT", login)).await?;
@@ -111,7 +135,7 @@ impl Relay {
                     Op::Info(line) => {
                         let info = fields(&line, "INFO").unwrap_or_default();
                         self.servers.discover(&server, &info);
-                        Some(line)
+                        Some(self.told(info)[..].into())
                     }
                     Op::Unreadable => {
                         self.note_dropped();

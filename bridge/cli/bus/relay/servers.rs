@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{CONNECT_TIMEOUT, Fields, Tls, read_greeting};
+use super::{CONNECT_TIMEOUT, Fields, Tls, read_greeting, websocket};
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -44,10 +44,11 @@ pub(super) struct Connection {
 
 impl Servers {
     pub fn new(mut listed: Vec<ServerAddr>, tls: Tls) -> io::Result<Self> {
-        if listed.iter().any(|it| it.is_websocket() || it.clone().into_inner().path().len() > 1) {
+        if listed.iter().any(|it| !it.is_websocket() && it.clone().into_inner().path().len() > 1) {
             return Err(io::Error::other("expected nats://HOST:PORT or tls://HOST:PORT"));
         }
-        let needs_tls = tls.is_asked_for() || listed.iter().any(ServerAddr::tls_required);
+        let needs_tls =
+            tls.is_asked_for() || listed.iter().any(|it| it.tls_required() || it.scheme() == "wss");
         listed.shuffle(&mut rand::rng());
         let queue = listed.into_iter().map(|address| {
             let name = Some(address.host().to_owned());
@@ -81,12 +82,19 @@ impl Servers {
         let socket = TcpStream::connect(address).await?;
         socket.set_nodelay(true)?;
         let mut stream = BufReader::new(Box::new(socket) as Box<dyn Stream>);
-        if self.tls.is_first {
+        let is_websocket = server.address.is_websocket();
+        let is_first = if is_websocket { server.needs_tls } else { self.tls.is_first };
+        if is_first {
             stream = self.secure(&server, stream).await?;
         }
+        if is_websocket {
+            let mut url = server.address.clone().into_inner();
+            let _ = url.set_password(None).and(url.set_username(""));
+            stream = BufReader::new(Box::new(websocket::open(url.as_str(), stream).await?));
+        }
         let info = read_greeting(&mut stream, "INFO").await?;
-        server.needs_tls |= info.get("tls_required") == Some(&Value::Bool(true));
-        if server.needs_tls && !self.tls.is_first {
+        server.needs_tls |= !is_websocket && info.get("tls_required") == Some(&Value::Bool(true));
+        if server.needs_tls && !is_first {
             // Anyone could have written this `INFO`, so the servers in it are not used.
             stream = self.secure(&server, stream).await?;
         } else {
@@ -104,7 +112,8 @@ impl Servers {
     /// one that is named by its IP address must have the name of the server that named it.
     pub fn discover(&self, by: &Server, info: &Fields) {
         let urls = info.get("connect_urls").and_then(Value::as_array).into_iter().flatten();
-        let urls = urls.filter_map(|url| format!("nats://{}", url.as_str()?).parse().ok());
+        let urls = urls
+            .filter_map(|url| format!("{}://{}", by.address.scheme(), url.as_str()?).parse().ok());
         let mut named: Vec<ServerAddr> = urls.collect();
         if named.is_empty() {
             return;
@@ -139,6 +148,6 @@ impl Servers {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -16,7 +16,7 @@ pub(crate) mod trtllm;
 pub(crate) mod vllm_native;
 pub(crate) mod vllm_smg;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use inferry_generation::{EngineInfo, Generation, Weights};
@@ -24,9 +24,10 @@ use inferry_proto::health::check_response::Status as Health;
 use inferry_proto::health::health_client::HealthClient;
 use inferry_proto::smg::KvEventBatch;
 use inferry_proto::{Struct, health};
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Channel, Uri};
 use tonic::{Status, Streaming};
 
+use crate::roster::Shared;
 use crate::{EngineError, Protocol, Steps};
 pub use abort::aborts_sent;
 
@@ -67,27 +68,25 @@ pub(crate) trait Adapter: Send + Sync {
 
 /// What the flags say of a server.
 pub(crate) struct Target {
-    pub endpoint: Endpoint,
-    /// PEM certificates to trust.
-    pub ca: Option<Vec<u8>>,
+    pub uri: Uri,
     /// The name that jobs ask for, which may be a LoRA adapter's.
     pub model: Option<String>,
-    /// The addresses of all of the worker's servers.
-    pub named: Vec<String>,
+    pub shared: Arc<RwLock<Shared>>,
 }
 
 impl Target {
+    /// A new connection, under the certificates that are trusted now.
+    pub fn channel(&self, url: &str) -> Result<Channel, String> {
+        let shared = self.shared.read().unwrap_or_else(PoisonError::into_inner);
+        Ok(crate::channel::endpoint(url, shared.ca.as_deref())?.connect_lazy())
+    }
+
     /// To another port of the same machine, unless that is a server in its own right.
     fn channel_at(&self, port: u16) -> Option<Channel> {
-        let uri = self.endpoint.uri();
-        let url = format!("{}://{}:{port}", uri.scheme_str()?, uri.host()?);
-        let is_named = self.named.iter().any(|named| named.trim_end_matches('/') == url);
-        Some(
-            crate::channel::endpoint(&url, self.ca.as_deref())
-                .ok()
-                .filter(|_| !is_named)?
-                .connect_lazy(),
-        )
+        let url = format!("{}://{}:{port}", self.uri.scheme_str()?, self.uri.host()?);
+        let members = self.shared.read().unwrap_or_else(PoisonError::into_inner).members.clone();
+        let is_member = members.iter().any(|member| member.trim_end_matches('/') == url);
+        self.channel(&url).ok().filter(|_| !is_member)
     }
 }
 

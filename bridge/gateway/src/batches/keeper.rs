@@ -58,6 +58,17 @@ impl Batches {
         };
         stream::iter(own).for_each_concurrent(LOOKS_AT_ONCE, look).await;
 
+        for (model, backlog) in &self.held {
+            let mut rows = 0;
+            for info in batches
+                .iter()
+                .filter(|it| !it.manifest.cancelled && it.manifest.api.counts.is_none())
+            {
+                rows = info.queue(model).rows_left().await.unwrap_or(0).saturating_add(rows);
+            }
+            backlog.set(rows.try_into().unwrap_or(i64::MAX));
+        }
+
         let files = self.store.files();
         let all = files.list(None).await?;
         for file in &all {
@@ -88,14 +99,16 @@ impl Batches {
             }
         };
         let (client, policy, own) = (self.client.clone(), self.policy.get(), info.clone());
+        let held = Vec::from_iter(self.held.iter().map(|(model, _)| model.clone()));
         let runtime = tokio::runtime::Handle::current();
         // Reading a file would hold up the streams.
         let work = move || {
             let tenant = own.manifest.tenant();
             let (client, check) =
                 (client.with_tenant(tenant.clone()), |it: &str| policy.check_model(&tenant, it));
-            runtime
-                .block_on(async { timeout(LONGEST_LOAD, hosted::load(&client, own, check)).await })
+            runtime.block_on(async {
+                timeout(LONGEST_LOAD, hosted::load(&client, own, &held, check)).await
+            })
         };
         let load = async {
             let _turn = self.loaders.acquire().await;

@@ -18,6 +18,7 @@ use inferry_batch::Error;
 use inferry_client::Client;
 use inferry_client::schemas::{ErrorKind, JobError, Subjects, Tenant};
 use inferry_store::{ApiPrefix, Error as StoreError, Store};
+use inferry_telemetry::IntGauge;
 use inferry_tenants::CurrentPolicy;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep};
@@ -27,6 +28,7 @@ pub(crate) use keeper::keep;
 
 use crate::exchange::Exchange;
 use crate::handlers::{Reply, json};
+use crate::meter::Counts;
 use crate::route::{Stored, id_in_path};
 use crate::{Gateway, fleet};
 
@@ -59,6 +61,8 @@ impl Default for BatchConfig {
 pub(crate) struct Batches {
     config: BatchConfig,
     policy: CurrentPolicy,
+    /// The models whose rows wait for a worker, each with how many do.
+    held: Vec<(String, IntGauge)>,
     client: Client,
     store: Store,
     /// Until JetStream has answered once, a failure is no outage to wait out.
@@ -76,13 +80,18 @@ struct View<'a> {
 }
 
 impl Batches {
-    pub fn new(client: Client, config: &crate::Config) -> Arc<Self> {
+    pub fn new(client: Client, config: &crate::Config, counts: &Counts) -> Arc<Self> {
         let BatchConfig { subjects, jetstream, .. } = config.batches.clone();
         Arc::new(Self {
             store: Store::new(client.nats().clone(), subjects, jetstream),
             client,
             config: config.batches.clone(),
             policy: config.policy.clone(),
+            held: config
+                .held_models
+                .iter()
+                .map(|it| (it.clone(), counts.backlog.with_label_values(&[it])))
+                .collect(),
             has_answered: false.into(),
             first_answer: Notify::new(),
             loading: Mutex::default(),

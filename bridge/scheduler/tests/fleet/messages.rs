@@ -22,6 +22,7 @@ impl Worker {
         let config = Config {
             id: PeerId(id),
             fingerprint,
+            site: 0,
             slots,
             batch_slots,
             max_queue,

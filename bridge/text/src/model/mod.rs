@@ -68,6 +68,8 @@ impl LoadError {
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
     pub name: String,
+    /// Other names that jobs may ask for.
+    pub aliases: Vec<String>,
     /// Tells two sets of weights apart in the fingerprint. By default, what the engine says of them.
     pub revision: Option<String>,
     /// Replaces the template in the model's files.
@@ -80,6 +82,7 @@ pub struct ModelOptions {
 
 pub struct Model {
     name: String,
+    aliases: Vec<String>,
     fingerprint: String,
     /// What a worker of release 0.1 would have, whose answers go on here. It names no checkpoint.
     pub(crate) older_fingerprint: String,
@@ -167,6 +170,10 @@ impl Model {
             config.special_tokens.into_iter().map(|(name, text)| (name.to_owned(), text)).collect();
 
         Ok(Self {
+            aliases: BTreeSet::from_iter(options.aliases)
+                .into_iter()
+                .filter(|it| *it != options.name)
+                .collect(),
             name: options.name,
             fingerprint,
             older_fingerprint: older,
@@ -186,6 +193,11 @@ impl Model {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Its name, and then its aliases.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
     }
 
     pub fn fingerprint(&self) -> &str {

@@ -136,7 +136,7 @@ impl Checked {
 
 fn check_name(model: &Model, asked: Option<&str>) -> Result<(), JobError> {
     let name = model.name();
-    if let Some(asked) = asked.filter(|asked| *asked != name) {
+    if let Some(asked) = asked.filter(|asked| model.names().all(|own| own != *asked)) {
         let problem = format!("must be {name:?}, as in the subject, or unset; not {asked:?}");
         return Err(invalid("model", problem));
     }

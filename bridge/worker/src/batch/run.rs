@@ -95,6 +95,9 @@ async fn attempt(
     };
     let outcome = match running.instrument(span.clone()).await {
         Ok(Ending::Moved) => return Err(Stop::NotNow(Duration::ZERO)),
+        Ok(Ending::Done(_)) if reply.presence.is_cancelled() => {
+            Err(inferry_api::http_error(499, "cancelled", "an operator has cancelled the row"))
+        }
         Ok(Ending::Done(usage)) => Ok(usage),
         Err(error) if has_given_way(&error) => {
             reply.meter.abandon(&error.kind);

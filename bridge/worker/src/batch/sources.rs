@@ -28,16 +28,20 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(600);
 const BACKLOG_PATIENCE: Duration = Duration::from_secs(2);
 const CHECKS_AT_ONCE: usize = 16;
 
+/// A batch, and which of the model's names its rows ask for.
+type Key = (BatchId, usize);
+
 #[derive(Default)]
 pub(crate) struct Sources {
-    all: Mutex<HashMap<BatchId, Arc<Source>>>,
+    all: Mutex<HashMap<Key, Arc<Source>>>,
     /// Those with rows that wait, or that run somewhere and may come back.
-    awake: Mutex<HashMap<BatchId, Arc<Source>>>,
+    awake: Mutex<HashMap<Key, Arc<Source>>>,
     needs_listing: Notify,
     obstacle: Mutex<Option<&'static str>>,
 }
 
 pub(super) struct Source {
+    key: Key,
     pub queue: Queue,
     pub tenant: Tenant,
     /// Fires when the batch is cancelled or deleted.
@@ -126,24 +130,25 @@ impl Sources {
 
     /// Until it answers a check. Waiting for a stream that is down would hold up the others.
     pub(super) fn set_aside(&self, source: &Source) {
-        lock(&self.awake).remove(source.queue.batch().id());
+        lock(&self.awake).remove(&source.key);
         self.needs_listing.notify_one();
     }
 
     fn end(&self, id: &BatchId) {
-        lock(&self.awake).remove(id);
-        if let Some(source) = lock(&self.all).remove(id) {
-            source.ended.cancel();
-        }
+        lock(&self.awake).retain(|key, _| key.0 != *id);
+        lock(&self.all)
+            .extract_if(|key, _| key.0 == *id)
+            .for_each(|(_, source)| source.ended.cancel());
     }
 
-    fn source(&self, info: &Info, model: &str) -> Arc<Source> {
-        let id = info.batch.id();
-        if lock(&self.all).get(id).is_some_and(|source| source.created != info.created) {
-            self.end(id);
+    fn source(&self, info: &Info, (at, model): (usize, &str)) -> Arc<Source> {
+        let key = (info.batch.id().clone(), at);
+        if lock(&self.all).get(&key).is_some_and(|source| source.created != info.created) {
+            self.end(&key.0);
         }
         let now = Instant::now();
         let new = || Source {
+            key: key.clone(),
             queue: info.queue(model),
             tenant: info.manifest.tenant(),
             ended: CancellationToken::new(),
@@ -151,7 +156,7 @@ impl Sources {
             created: info.created,
             state: State { last_take: now, was_empty: true, drained: None, checked: now }.into(),
         };
-        Arc::clone(lock(&self.all).entry(id.clone()).or_insert_with(|| Arc::new(new())))
+        Arc::clone(lock(&self.all).entry(key.clone()).or_insert_with(|| Arc::new(new())))
     }
 }
 
@@ -208,7 +213,8 @@ fn obstacle(error: &Error) -> Option<&'static str> {
 
 /// Returns what went wrong with which batch.
 async fn update(rows: &Arc<Rows>, batches: Vec<Info>) -> BTreeSet<(BatchId, String)> {
-    let mut unlisted: BTreeSet<_> = lock(&rows.sources.all).keys().cloned().collect();
+    let mut unlisted: BTreeSet<_> =
+        lock(&rows.sources.all).keys().map(|key| key.0.clone()).collect();
     batches.iter().for_each(|info| _ = unlisted.remove(info.batch.id()));
     for id in unlisted {
         // A listing also leaves out a stream that is electing a leader.
@@ -246,7 +252,14 @@ async fn check(rows: &Arc<Rows>, info: &Info) -> Result<(), Error> {
     } else if !info.allows_direct() {
         return Err(Error::Unavailable("the batch's stream needs `allow_direct`".to_owned()));
     }
-    let source = sources.source(info, rows.runner.model.name());
+    for name in Vec::from_iter(rows.runner.model.names().enumerate()) {
+        wake_if_due(rows, info, sources.source(info, name)).await?;
+    }
+    Ok(())
+}
+
+async fn wake_if_due(rows: &Arc<Rows>, info: &Info, source: Arc<Source>) -> Result<(), Error> {
+    let (sources, id) = (&rows.sources, info.batch.id());
     if !source.needs_check(info) {
         return Ok(());
     }
@@ -257,8 +270,8 @@ async fn check(rows: &Arc<Rows>, info: &Info) -> Result<(), Error> {
     state.was_empty = !has_work;
     drop(state);
     if !has_work {
-        lock(&sources.awake).remove(id);
-    } else if lock(&sources.awake).insert(id.clone(), Arc::clone(&source)).is_none() {
+        lock(&sources.awake).remove(&source.key);
+    } else if lock(&sources.awake).insert(source.key.clone(), Arc::clone(&source)).is_none() {
         tracing::info!(batch = %id, "taking rows");
         rows.wake(&source.tenant);
     }

@@ -18,7 +18,7 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 use tokio_util::task::TaskTracker;
 
 use arrival::Arrival;
-pub(crate) use owner::{Owner, tenant};
+pub(crate) use owner::{Owner, is_from_other_account, tenant};
 pub(crate) use request::Request;
 pub(crate) use uploads::Uploads;
 
@@ -26,6 +26,7 @@ use crate::QUEUE_GROUP;
 use crate::bus::Bus;
 use crate::job::Runner;
 use crate::observe::Discovery;
+use crate::operator::Operator;
 use crate::placement::{FromPeer, handover};
 
 const TICK: Duration = Duration::from_millis(250);
@@ -35,8 +36,9 @@ pub(crate) struct Intake {
     runner: Arc<Runner>,
     uploads: Arc<Uploads>,
     discovery: Discovery,
+    operator: Operator,
     jobs: TaskTracker,
-    /// The subjects of the queue group.
+    /// The subjects that bring new work.
     services: Vec<(String, Service)>,
     /// What brings new work. A drain ends these.
     work: SelectAll<Subscriber>,
@@ -44,6 +46,7 @@ pub(crate) struct Intake {
     direct: SelectAll<Subscriber>,
     control: Subscriber,
     echoes: Subscriber,
+    orders: Subscriber,
     inquiries: SelectAll<Subscriber>,
     ticks: Interval,
 }
@@ -59,6 +62,7 @@ impl Intake {
         runner: Arc<Runner>,
         uploads: Arc<Uploads>,
         discovery: Discovery,
+        operator: Operator,
         jobs: TaskTracker,
     ) -> Result<Self, SubscribeError> {
         let (bus, model) = (Arc::clone(&runner.replies.bus), runner.model.name());
@@ -72,13 +76,18 @@ impl Intake {
         // Every kind, so that one which the engine lacks is told so.
         let kinds = JobKind::ALL.iter();
         let queries = [TokenizerQuery::Tokenize, TokenizerQuery::Detokenize, TokenizerQuery::Info];
-        let mut services =
-            Vec::from_iter(kinds.map(|&it| (subjects.job(it, model), Service::Job(it))));
-        services.extend(queries.map(|it| (subjects.tokenizer(it, model), Service::Tokenizer(it))));
+        let mut services = Vec::new();
+        for name in runner.model.names() {
+            services.extend(kinds.clone().map(|&it| (subjects.job(it, name), Service::Job(it))));
+            services
+                .extend(queries.map(|it| (subjects.tokenizer(it, name), Service::Tokenizer(it))));
+        }
+        services.extend(kinds.map(|&it| (subjects.direct(it, model, worker), Service::Job(it))));
         let mut work = SelectAll::new();
         for (subject, _) in &services {
             work.push(nats.queue_subscribe(subject.clone(), QUEUE_GROUP.into()).await?);
         }
+        let orders = nats.subscribe(subjects.operator("*")).await?;
         // Last, so that a worker that can be found can also be reached.
         let mut inquiries = SelectAll::new();
         for subject in discovery.subjects() {
@@ -91,6 +100,8 @@ impl Intake {
             runner,
             uploads,
             discovery,
+            operator,
+            orders,
             jobs,
             services,
             work,
@@ -116,6 +127,7 @@ impl Intake {
                 }
                 Some(message) = self.control.next() => replies.deliver(message, &self.runner.counts),
                 Some(message) = self.inquiries.next() => self.discovery.answer(&message),
+                Some(message) = self.orders.next() => self.operator.obey(&message),
                 Some(message) = self.direct.next() => self.route(message),
                 Some(message) = self.work.next() => self.route(message),
                 Some(message) = self.echoes.next() => replies.link.note_echo(&message.payload),

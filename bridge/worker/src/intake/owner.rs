@@ -28,7 +28,10 @@ struct RequestInfo {
 impl Owner {
     pub fn admit(runner: &Runner, tenant: Tenant) -> Result<Self, JobError> {
         let policy = runner.policy.get();
-        policy.check_model(&tenant, runner.model.name())?;
+        // An answer that began under an alias goes on under the model's own name.
+        if runner.model.names().all(|name| policy.check_model(&tenant, name).is_err()) {
+            policy.check_model(&tenant, runner.model.name())?;
+        }
         Ok(Self { has_salt: policy.rules(&tenant).cache_salt, tenant })
     }
 
@@ -41,6 +44,11 @@ impl Owner {
         let hash = Sha256::digest(format!("{}\0{own}", self.tenant));
         Some(hash.iter().map(|byte| format!("{byte:02x}")).collect())
     }
+}
+
+pub(crate) fn is_from_other_account(message: &Message) -> bool {
+    header(message, REQUEST_INFO).is_some()
+        || message.reply.as_ref().is_some_and(|it| it.starts_with(OTHER_ACCOUNT))
 }
 
 /// The caller's account, or within the fleet's own account the tenant that it names.

@@ -79,7 +79,10 @@ impl Call {
                 break;
             }
             match steps.next().await {
-                Some(Ok(step)) => {
+                Some(Ok(mut step)) => {
+                    if let Some(server) = step.server.take() {
+                        meter.note_engine(server);
+                    }
                     if step.withheld_tokens > 0 {
                         meter.note_withheld(step.withheld_tokens);
                         self.reply.note_progress().await;

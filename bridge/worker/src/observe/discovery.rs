@@ -20,6 +20,8 @@ const SERVICE: &str = "inferry";
 
 pub(crate) struct Discovery {
     served: ServedModel,
+    /// The model's name, and then its aliases.
+    names: Vec<String>,
     started: String,
     host: String,
     bus: Arc<Bus>,
@@ -49,7 +51,14 @@ impl Discovery {
         served.kinds = model.kinds().iter().map(|kind| kind.as_str().to_owned()).collect();
         served.batch_format = Some(inferry_store::VERSION);
         let started = jiff::Timestamp::now().to_string();
-        Self { served, started, host: host(), bus, gauges }
+        Self {
+            served,
+            names: model.names().map(str::to_owned).collect(),
+            started,
+            host: host(),
+            bus,
+            gauges,
+        }
     }
 
     pub fn subjects(&self) -> Vec<String> {
@@ -61,26 +70,34 @@ impl Discovery {
     }
 
     pub fn answer(&self, inquiry: &async_nats::Message) {
-        if let Some(asker) = Caller::of(inquiry, &self.bus).filter(|_| self.is_for(inquiry)) {
-            let body = self.describe(&inquiry.subject).to_string();
+        let Some(asker) = Caller::of(inquiry, &self.bus) else { return };
+        let bodies =
+            match inquiry.subject.strip_prefix("$SRV.").and_then(|rest| rest.split('.').next()) {
+                Some(verb) => vec![self.describe(verb)],
+                None => self.listing(inquiry),
+            };
+        for (asker, body) in bodies.into_iter().map(|body| (asker.clone(), body.to_string())) {
             self.bus.in_background(async move { asker.publish(body.into(), None).await });
         }
     }
 
-    /// A model is not listed to a tenant that may not use it.
-    fn is_for(&self, inquiry: &async_nats::Message) -> bool {
-        let (policy, model) = (self.gauges.counts.tenants.policy.get(), &self.served.model);
-        let is_allowed = |tenant| policy.check_model(&tenant, model).is_ok();
-        inquiry.subject.starts_with("$SRV.") || tenant(inquiry).is_ok_and(is_allowed)
+    /// A name is not listed to a tenant that may not use it.
+    fn listing(&self, inquiry: &async_nats::Message) -> Vec<Value> {
+        let (policy, tenant) = (self.gauges.counts.tenants.policy.get(), tenant(inquiry));
+        let is_allowed =
+            |name: &&String| tenant.as_ref().is_ok_and(|it| policy.check_model(it, name).is_ok());
+        let entry = |name: &String| {
+            let mut served = self.served.clone();
+            served.alias_of =
+                Some(std::mem::replace(&mut served.model, name.clone())).filter(|own| own != name);
+            served.takes_direct = !self.gauges.draining.is_cancelled();
+            served.batch_obstacle = self.gauges.batches.obstacle().map(str::to_owned);
+            json!(served)
+        };
+        self.names.iter().filter(is_allowed).map(entry).collect()
     }
 
-    fn describe(&self, subject: &str) -> Value {
-        let Some(verb) = subject.strip_prefix("$SRV.").and_then(|rest| rest.split('.').next())
-        else {
-            let mut served = self.served.clone();
-            served.batch_obstacle = self.gauges.batches.obstacle().map(str::to_owned);
-            return json!(served);
-        };
+    fn describe(&self, verb: &str) -> Value {
         let mut body = json!({
             "type": format!("io.nats.micro.v1.{}_response", verb.to_lowercase()),
             "name": SERVICE,
@@ -90,24 +107,32 @@ impl Discovery {
                 "model": self.served.model,
                 "fingerprint": self.served.fingerprint,
                 "host": self.host,
+                "site": self.gauges.site,
             },
         });
         let endpoints = self.gauges.counts.endpoints.iter();
-        let info = |Endpoint { kind, .. }: &Endpoint| {
-            let subject = self.bus.subjects.job(*kind, &self.served.model);
+        let info = |Endpoint { kind, .. }: &Endpoint, name: &str| {
+            let subject = self.bus.subjects.job(*kind, name);
             json!({"name": kind.as_str(), "subject": subject, "queue_group": QUEUE_GROUP})
         };
         match verb {
             "INFO" => {
                 let kinds = self.served.kinds.join(" and ");
                 body["description"] = format!("Serves {kinds} jobs from an LLM engine").into();
-                body["endpoints"] = endpoints.map(info).collect();
+                let named = |name| endpoints.clone().map(move |endpoint| (endpoint, name));
+                let describe = |(endpoint, name): (_, &String)| {
+                    let mut info = info(endpoint, name);
+                    info["metadata"] = json!({"model": self.served.model});
+                    info
+                };
+                body["endpoints"] = self.names.iter().flat_map(named).map(describe).collect();
             }
             "STATS" => {
                 body["started"] = self.started.as_str().into();
                 let holdings = json!(self.gauges.load());
-                body["endpoints"] =
-                    endpoints.map(|it| it.stats(info(it), holdings.clone())).collect();
+                body["endpoints"] = endpoints
+                    .map(|it| it.stats(info(it, &self.served.model), holdings.clone()))
+                    .collect();
             }
             _ => {}
         }

@@ -15,6 +15,7 @@ use crate::bus::Bus;
 use crate::intake::Uploads;
 use crate::placement::Placement;
 use crate::reply::Budget;
+use crate::{Denied, lock};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -62,9 +63,18 @@ pub(crate) struct Gauges {
     pub uploads: Arc<Uploads>,
     pub batches: Arc<Sources>,
     pub draining: CancellationToken,
+    pub denied: Denied,
+    pub site: String,
 }
 
 impl Gauges {
+    fn is_denied(&self) -> bool {
+        let mut kinds = self.counts.endpoints.iter().map(|endpoint| endpoint.kind);
+        kinds.any(|kind| {
+            lock(&self.denied).contains(&self.bus.subjects.job(kind, &self.counts.model))
+        })
+    }
+
     pub fn load(&self) -> Load {
         let engines = self.engine.servers().into_iter().map(|server| EngineLoad {
             url: server.url,
@@ -96,6 +106,8 @@ impl Watched for Gauges {
             Some("draining")
         } else if !self.bus.is_connected() {
             Some("no NATS server")
+        } else if self.is_denied() {
+            Some("no permission to subscribe to its jobs")
         } else if !self.engine.is_available() {
             Some("no healthy engine")
         } else {

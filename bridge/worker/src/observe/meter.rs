@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Counts;
 use super::tenants::Account;
-use crate::lock;
+use crate::{OpenJob, lock};
 
 pub(crate) struct Meter {
     counts: Arc<Counts>,
@@ -28,6 +28,8 @@ struct State {
     is_waiting: bool,
     is_continuation: bool,
     has_token: bool,
+    /// The server of its latest call.
+    engine: Option<Box<str>>,
     choices: Vec<Choice>,
 }
 
@@ -154,6 +156,27 @@ impl Meter {
         });
     }
 
+    pub fn note_engine(&self, engine: Box<str>) {
+        lock(&self.state).engine = Some(engine);
+    }
+
+    /// `None` until the job is parsed, and once it has ended.
+    pub fn describe(&self) -> Option<OpenJob> {
+        let state = lock(&self.state);
+        let account = state.account.as_ref().filter(|it| !it.record.job_id.is_empty())?;
+        let record = &account.record;
+        Some(OpenJob {
+            id: record.job_id.clone(),
+            tenant: record.tenant.to_string(),
+            model: self.counts.model.clone(),
+            worker: self.counts.worker.clone(),
+            state: if account.has_called { "running" } else { "waiting" }.to_owned(),
+            age_ms: self.arrived.elapsed().as_millis() as u64,
+            prompt_tokens: account.prompt_tokens(),
+            completion_tokens: record.completion_tokens,
+        })
+    }
+
     pub fn note_images(&self, tokens: u64) {
         lock(&self.state).bill(|account| account.note_input(tokens));
     }
@@ -228,7 +251,8 @@ impl Meter {
     }
 
     pub fn close(&self, outcome: &Result<Usage, JobError>) {
-        let (State { mut span, choices, account, .. }, counts) = (self.end(), &*self.counts);
+        let (State { mut span, choices, account, engine, .. }, counts) =
+            (self.end(), &*self.counts);
         let finishes = || choices.iter().filter_map(|choice| choice.finish);
         let (word, code) = match outcome {
             Ok(_) if finishes().any(|it| it == FinishReason::Cancelled) => ("cancelled", 200),
@@ -236,11 +260,19 @@ impl Meter {
             Err(error) => (error.kind.as_str(), error.code),
         };
         counts.outcome(self.kind, word, code).inc();
+        let record = account.as_ref().filter(|it| it.has_called).map(|it| &it.record);
+        let line = Line {
+            engine: engine.as_deref(),
+            queue_ms: record.map(|it| it.queue_ms as u64),
+            first_token_ms: record.and_then(|it| it.first_token_ms).map(|ms| ms as u64),
+            finish_reason: finishes().next_back().map(finish_word),
+            ms: self.arrived.elapsed().as_millis() as u64,
+        };
+        line.log(outcome);
         account.into_iter().for_each(|account| account.close(word, self.arrived.elapsed()));
         if let Some(endpoint) = counts.endpoint(self.kind) {
             endpoint.record(self.arrived.elapsed(), outcome.as_ref().err());
         }
-        log(outcome, self.arrived.elapsed().as_millis() as u64);
         let Ok(usage) = outcome else { return span.fail(word) };
         counts.job_time.observe(self.arrived.elapsed().as_secs_f64());
         counts.prompt_tokens.inc_by(usage.prompt_tokens);
@@ -282,16 +314,47 @@ impl Drop for Meter {
     }
 }
 
-fn log(outcome: &Result<Usage, JobError>, ms: u64) {
-    match outcome {
-        Ok(Usage { prompt_tokens, completion_tokens, .. }) => {
-            tracing::info!(prompt_tokens, completion_tokens, ms, "done");
+/// What a job's log line has beside its outcome, and its span's id and tenant.
+struct Line<'a> {
+    engine: Option<&'a str>,
+    queue_ms: Option<u64>,
+    first_token_ms: Option<u64>,
+    /// Of its last choice.
+    finish_reason: Option<&'static str>,
+    ms: u64,
+}
+
+impl Line<'_> {
+    fn log(self, outcome: &Result<Usage, JobError>) {
+        let Self { engine, queue_ms, first_token_ms, finish_reason, ms } = self;
+        match outcome {
+            Ok(Usage { prompt_tokens, completion_tokens, .. }) => tracing::info!(
+                prompt_tokens,
+                completion_tokens,
+                ms,
+                engine,
+                queue_ms,
+                first_token_ms,
+                finish_reason,
+                "done"
+            ),
+            Err(JobError { code: code @ 500.., kind, message, param: None, .. }) => {
+                tracing::warn!(
+                    code,
+                    kind,
+                    cause = message,
+                    ms,
+                    engine,
+                    queue_ms,
+                    first_token_ms,
+                    "failed"
+                );
+            }
+            // Where the job is at fault, the message may quote it.
+            Err(JobError { code, kind, param, .. }) => {
+                tracing::info!(code, kind, param, ms, engine, queue_ms, first_token_ms, "failed");
+            }
         }
-        Err(JobError { code: code @ 500.., kind, message, param: None, .. }) => {
-            tracing::warn!(code, kind, cause = message, ms, "failed");
-        }
-        // Where the job is at fault, the message may quote it.
-        Err(JobError { code, kind, param, .. }) => tracing::info!(code, kind, param, ms, "failed"),
     }
 }
 

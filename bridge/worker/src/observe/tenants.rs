@@ -175,6 +175,11 @@ impl Account {
         &self.series.waiting
     }
 
+    /// With the resumed tokens, whether or not the engine has read them yet.
+    pub fn prompt_tokens(&self) -> u64 {
+        self.record.prompt_tokens + self.record.resumed_tokens + self.unread
+    }
+
     pub fn note_start(&mut self, wait: Duration) {
         self.record.queue_ms = wait.as_millis();
         self.series.queue_time.observe(wait.as_secs_f64());

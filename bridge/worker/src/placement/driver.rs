@@ -60,6 +60,7 @@ impl Driver {
         let settings = inferry_scheduler::Config {
             id,
             fingerprint: inferry_affinity::hash(&[model.fingerprint().as_bytes()]),
+            site: inferry_affinity::hash(&[config.site.as_bytes()]),
             slots: config.max_concurrency as usize,
             batch_slots: config.batch_slots(),
             max_queue: config.max_queue as usize,

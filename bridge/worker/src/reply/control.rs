@@ -26,7 +26,11 @@ pub(crate) struct Replies {
     pub stopping: CancellationToken,
     pub(super) engine_timeout: Duration,
     routes: Mutex<Routes>,
+    pub(super) watched: Watched,
 }
+
+/// The jobs that run or wait, by their replies' addresses.
+pub(super) type Watched = Arc<Mutex<HashMap<usize, Arc<Reply>>>>;
 
 #[derive(Default)]
 struct Routes {
@@ -50,6 +54,7 @@ impl Replies {
             stopping: CancellationToken::new(),
             engine_timeout: config.engine_timeout,
             routes: Mutex::default(),
+            watched: Watched::default(),
             bus,
         }
     }
@@ -82,6 +87,11 @@ impl Replies {
 
     pub fn watch(&self, reply: Arc<Reply>, arrived: Instant) -> Watch {
         Watch::new(self, reply, arrived)
+    }
+
+    /// Those of the jobs that run or wait.
+    pub fn all(&self) -> Vec<Arc<Reply>> {
+        lock(&self.watched).values().cloned().collect()
     }
 
     /// Passes the job's control messages on to this subject of a peer's, or no longer.

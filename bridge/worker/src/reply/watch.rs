@@ -9,6 +9,7 @@ use inferry_schemas::{ErrorKind, JobError};
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 
+use super::control::Watched;
 use super::link::Link;
 use super::{Replies, Reply};
 use crate::lock;
@@ -19,6 +20,7 @@ const MAX_OFFLINE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Watch {
     reply: Arc<Reply>,
+    watched: Watched,
     link: Arc<Link>,
     stopping: CancellationToken,
     /// When the caller was last known to wait.
@@ -34,8 +36,10 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub(super) fn new(replies: &Replies, reply: Arc<Reply>, arrived: Instant) -> Self {
+        lock(&replies.watched).insert(Arc::as_ptr(&reply).addr(), Arc::clone(&reply));
         Self {
             reply,
+            watched: Arc::clone(&replies.watched),
             link: Arc::clone(&replies.link),
             stopping: replies.stopping.clone(),
             confirmed: Some(Instant::now()),
@@ -194,6 +198,12 @@ impl Watch {
     fn set_alarm(&mut self) {
         let limits = [self.deadline(), self.reply.presence.lease_end()].into_iter().flatten();
         self.alarm.as_mut().reset(limits.fold(self.next_ping, Instant::min));
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        lock(&self.watched).remove(&Arc::as_ptr(&self.reply).addr());
     }
 }
 

@@ -50,7 +50,7 @@ pub(crate) async fn connect(
         .with_names(model.served_model_name, model.tokenizer_path, &model.model_path)
         .with_weights(weights(&model.model_path, model.weight_version.as_deref()))
         .with_sglang_settings(&server.disaggregation_mode, port, server.skip_tokenizer_init);
-    let own_port = target.endpoint.uri().port_u16().map_or(0, u32::from);
+    let own_port = target.uri.port_u16().map_or(0, u32::from);
     let listeners = &deployment.node_listeners;
     let own = listeners.iter().position(|it| it.grpc_port == own_port);
     profile.ranks = vec![listeners.get(own.unwrap_or(0)).map_or(0, |it| it.dp_rank)];
