@@ -70,10 +70,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn only_model(client: &Client) -> anyhow::Result<String> {
-    let models: BTreeSet<_> =
-        client.models().await?.into_iter().map(|served| served.model).collect();
-    match models.first() {
-        Some(model) if models.len() == 1 => Ok(model.clone()),
+    let served = client.models().await?;
+    let models = BTreeSet::from_iter(served.iter().map(|it| it.model.clone()));
+    match served.first().map(|it| (&it.model, it.own_name())) {
+        Some((model, own)) if served.iter().all(|it| it.own_name() == own) => Ok(model.clone()),
         Some(_) => bail!("the fleet serves several models, so set --model to one of {models:?}"),
         None => bail!("no worker answers: start one with `inferry worker`"),
     }

@@ -47,9 +47,6 @@ pub struct ServedModel {
     /// The model's own name, if `model` is an alias.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias_of: Option<String>,
-    /// Whether it takes jobs on a [subject of its own](crate::Subjects::direct).
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub takes_direct: bool,
     /// The newest format of batches that it reads. An older worker names none, and reads version 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub batch_format: Option<u32>,
@@ -59,6 +56,11 @@ pub struct ServedModel {
 }
 
 impl ServedModel {
+    /// The model's own name, even if this entry is for an alias.
+    pub fn own_name(&self) -> &str {
+        self.alias_of.as_deref().unwrap_or(&self.model)
+    }
+
     /// Whether the worker serves jobs of this kind.
     pub fn serves(&self, kind: JobKind) -> bool {
         match self.kinds.as_slice() {

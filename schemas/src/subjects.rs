@@ -35,6 +35,9 @@ impl FromStr for Subjects {
 }
 
 impl Subjects {
+    /// The header that holds the secret of a worker's [own subject](Self::direct).
+    pub const DIRECT_HEADER: &str = "Inferry-Direct";
+
     /// The prefix, without `.v1`.
     pub fn prefix(&self) -> &str {
         &self.prefix
@@ -45,9 +48,11 @@ impl Subjects {
         format!("{}.v1.{}.{}", self.prefix, kind.as_str(), escape(model))
     }
 
-    /// Where such jobs reach one worker, and not any of the queue group. No name is escaped to `%%`.
-    pub fn direct(&self, kind: JobKind, model: &str, worker: &str) -> String {
-        format!("{}.%%{}", self.job(kind, model), escape(worker))
+    /// Where such jobs reach one worker, and not any of the queue group. It names its `secret` in the
+    /// header [`Self::DIRECT_HEADER`] of each `start` frame, so only a caller that may send it jobs
+    /// anyway knows it. No name is escaped to `%%`.
+    pub fn direct(&self, kind: JobKind, model: &str, secret: &str) -> String {
+        format!("{}.%%{}", self.job(kind, model), escape(secret))
     }
 
     /// Where operators ask every worker for `jobs`, a `cancel` or a `drain`. It lies outside

@@ -74,6 +74,51 @@ async fn a_stock_client_enqueues_a_job_and_reads_its_result() {
 }
 
 #[tokio::test]
+#[ignore = "INFERRY_RELEASED must name the binary of an earlier release"]
+async fn a_released_builds_store_is_finished_and_its_worker_leaves_blocks_alone() {
+    const ROWS: usize = 1000;
+    let (released, site, engine) =
+        (std::env::var("INFERRY_RELEASED").unwrap(), Site::start().await, scripted());
+    let flags = ["--engine", &engine.url(), "--max-concurrency", "1"];
+    let mut old = site.bus.worker(&released, &flags).await;
+    site.write("in.jsonl", rows("r", ROWS));
+    let mut command = Command::new(&released);
+    command
+        .arg("batch")
+        .args(RUN)
+        .args(["--nats", &site.bus.server.url()])
+        .current_dir(&site.folder);
+    let mut run = Process::from_command(&mut command);
+    for _ in 1..ROWS / 2 {
+        echo(engine.next_call().await);
+    }
+    let last = engine.next_call().await;
+    old.signal("TERM");
+    old.logged("draining").await;
+    echo(last);
+    run.signal("KILL");
+    tokio::join!(old.exit(), run.exit());
+
+    let (new, run) = (site.bus.worker(INFERRY, &flags).await, site.spawn(&RUN));
+    for number in ROWS / 2..ROWS {
+        assert_eq!(echo(engine.next_call().await), format!("r{number}"));
+    }
+    ended(run).await.exits(0).says("Resuming");
+    assert_whole(&site);
+    drop(new);
+
+    let id = &site.submit(&["in.jsonl", "--if-unserved", "wait"]).await;
+    let _old = site.bus.worker(&released, &flags).await;
+    site.batch(&["status", id]).await.exits(0).says("too old");
+    site.write("in.jsonl", rows("s", 200));
+    let run = site.spawn(&RUN);
+    for number in 0..200 {
+        assert_eq!(echo(engine.next_call().await), format!("s{number}"));
+    }
+    ended(run).await.exits(0);
+}
+
+#[tokio::test]
 async fn a_newer_format_is_named_and_left_alone() {
     let site = Site::start().await;
     let description = json!({"version": 2, "rows": {}}).to_string();

@@ -73,7 +73,7 @@ async fn a_file_is_corrected_while_its_batch_is_unfinished() {
 #[tokio::test]
 async fn the_wrong_file_never_costs_a_good_output() {
     let (site, engine) = (Site::start().await, PacedEngine::start(Duration::ZERO));
-    let _worker = site.worker(&engine.url(), &[]).await;
+    let worker = site.worker(&engine.url(), &[]).await;
     site.write("in.jsonl", rows("r", 2));
     site.batch(&RUN).await.exits(0);
     let good = site.read("out.jsonl");
@@ -86,6 +86,14 @@ async fn the_wrong_file_never_costs_a_good_output() {
     site.write("in.jsonl", [json!("bad"), row("other", json!({}))]);
     site.batch(&RUN).await.exits(SOME_FAILED).says("out.jsonl.previous");
     assert_eq!(site.read("out.jsonl.previous"), good);
+
+    // The same row, which now fails.
+    site.write("in.jsonl", [row("other", json!({})), row("late", json!({"model": "late"}))]);
+    drop(worker);
+    let _late = site.worker(&engine.url(), &["--model", "late"]).await;
+    site.batch(&[&RUN[..], &["--if-unserved", "fail"]].concat()).await.exits(SOME_FAILED);
+    assert_eq!(statuses(&site.read("out.jsonl.previous")), json!([400, 200]));
+    assert_eq!(site.read("out.jsonl.previous.2"), good);
 }
 
 #[tokio::test]

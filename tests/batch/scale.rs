@@ -72,6 +72,28 @@ async fn a_blocks_rows_fail_and_are_retried_one_by_one() {
 }
 
 #[tokio::test]
+async fn a_row_is_retried_while_the_rest_of_its_block_still_runs() {
+    let (site, engine) = (Site::start().await, scripted());
+    let _worker = site.worker(&engine.url(), &[]).await;
+    site.write("in.jsonl", rows("r", 128));
+    let id = &site.submit(&["in.jsonl"]).await;
+    let mut slow = Vec::new();
+    for _ in 0..128 {
+        match engine.next_call().await {
+            call if prompt(&call) == "r0" => call.fail(tonic::Status::invalid_argument("not yet")),
+            call => slow.push(call),
+        }
+    }
+    site.until_status(id, "failed", 1).await;
+    site.submit(&["in.jsonl", "--retry-failed"]).await;
+    assert_eq!(echo(engine.next_call().await), "r0");
+    site.until_status(id, "succeeded", 1).await;
+    slow.into_iter().for_each(|call| drop(echo(call)));
+    site.batch(&["results", id, "--wait", "-o", "out.jsonl"]).await.exits(0);
+    assert_whole(&site);
+}
+
+#[tokio::test]
 async fn a_poll_reads_only_what_is_new() {
     let (site, engine) = (Site::start().await, PacedEngine::start(Duration::ZERO));
     let _worker = site.worker(&engine.url(), &["--max-concurrency", "1"]).await;

@@ -91,7 +91,7 @@ async fn a_table_is_the_same_batch_however_it_was_saved() {
         .iter()
         .zip(7..)
         .map(|(text, id)| format!("{}\n", json!({"ID": id, "Prompt": text})));
-    let saved: [(&str, Vec<u8>); 11] = [
+    let saved: [(&str, Vec<u8>); 12] = [
         ("in.csv", format!("\u{feff}{}", with(";").replace('\n', "\r\n")).into()),
         ("in.csv", CLEAN.replace('\n', "\r").trim_end().into()),
         ("in.csv", format!("sep=;\n{}", with(";")).into()),
@@ -100,6 +100,7 @@ async fn a_table_is_the_same_batch_however_it_was_saved() {
             format!("Prompts, for Monday,,\n,,\n\n{}\n,\n", CLEAN.replace("9,", ",\n\n9,")).into(),
         ),
         ("in.csv", CLEAN.replace("id,prompt", " ID , Prompt,,").into()),
+        ("in.csv", format!("[Draft] questions\n{CLEAN}").into()),
         ("in.tsv", with("\t").into()),
         ("in.txt", utf16),
         ("in.jsonl", objects.collect::<String>().into()),
@@ -122,6 +123,18 @@ async fn one_column_and_bare_bodies_need_no_ids() {
     let output = site.read("out.jsonl");
     assert_eq!(column(&output, "/custom_id"), json!(["1", "2"]));
     assert_eq!(texts(&output), json!(["One, two; three", "Four"]));
+
+    for (text, prompts) in [
+        ("q\na\nDefine: p, q, r\n", json!(["a", "Define: p, q, r"])),
+        ("kind,q,Is it right?\nx,a,y\nq,b,n\n", json!(["a", "b"])),
+        ("n\tq\n1\t\"To be\n2\t5\" long\n", json!(["\"To be", "5\" long"])),
+        ("n, q\n1, a\n", json!(["a"])),
+    ] {
+        run(&site, "in.csv", text, flags).await.exits(0);
+        assert_eq!(texts(&site.read("out.jsonl")), prompts);
+    }
+    let long = json!({"user": "x".repeat(2 << 20), "prompt": "a"}).to_string();
+    run(&site, "in.jsonl", long, "").await.exits(0);
 
     let mut whole = row("whole", json!({"max_tokens": 1}));
     whole["body"].as_object_mut().unwrap().remove("model");
@@ -162,7 +175,7 @@ async fn a_table_that_is_wrong_as_a_whole_is_refused_before_anything_runs() {
     let mut zipper = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     zipper.write_all(&vec![b'\n'; 16 << 20]).unwrap();
     let bomb = zipper.finish().unwrap().repeat(65);
-    let cases: [(&[u8], &str, &str); 11] = [
+    let cases: [(&[u8], &str, &str); 13] = [
         (
             b"Title\nid;question\n1;Why, and how, and when?\n",
             "",
@@ -178,6 +191,8 @@ async fn a_table_that_is_wrong_as_a_whole_is_refused_before_anything_runs() {
             r#"line 4 repeats the custom_id "1" of line 2"#,
         ),
         (b"id,prompt\n1,a\n\n2,\"b\n3,c\n", "", "line 4: a quote is never closed"),
+        (b"id,prompt\n1,\"To be\n2,5\" long\n", "", "line 2: a quote"),
+        (b"type,text\nprompt,hello\nprompt,bye\n", "", r#"one of ["type", "text"]"#),
         (b"id,prompt\n", "", "no rows"),
         (&file[..file.len() - 9], "", "no Parquet file"),
         (b"PK\x03\x04", "", "save it as CSV"),

@@ -47,6 +47,7 @@ async fn an_answer_under_an_alias_goes_on_at_its_own_model() {
     let engines = [(); 3].map(|()| PacedEngine::start(Duration::from_millis(20)));
     let first = worker(&bus, &engines[0], "--model old --alias prod").await;
     let gateway = Gateway::start(&bus, "").await;
+    assert_eq!(gateway.send("/tokenize", Some(json!({"prompt": "Hi"}))).await.0, 200);
     let swap = async {
         engines[0].until(|calls| calls.open == 1).await;
         let others = (
@@ -71,6 +72,46 @@ async fn an_answer_under_an_alias_goes_on_at_its_own_model() {
     let run =
         format!("batch run {} --model prod --set max_tokens=1 --output -", input.path().display());
     assert!(inferry(&bus, &run).await.1.contains(r#""model":"new""#));
+}
+
+#[tokio::test]
+async fn jobs_for_a_mapped_name_go_around_a_paused_worker_if_they_may() {
+    let narrow = r#"authorization { users: [{user: w, password: w, permissions: {subscribe: {deny: "llm.v1.*.new.*"}}}] }
+        no_auth_user: w"#;
+    for permissions in ["", narrow] {
+        let mappings = r#"mappings { "llm.v1.*.old": "llm.v1.{{wildcard(1)}}.new" }"#;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("{mappings}\n{permissions}")).unwrap();
+        let server = NatsServer::start(None, &["--config", file.path().to_str().unwrap()]).await;
+        let (bus, engine) = (Bus::on(server.unwrap()).await, PacedEngine::start(Duration::ZERO));
+        let paused = worker(&bus, &engine, "--model new").await;
+        let _others = (
+            worker(&bus, &engine, "--model new").await,
+            worker(&bus, &engine, "--model old").await,
+        );
+        let client = inferry_client::Client::connect(&bus.server.url()).await.unwrap();
+        let mut job = inferry_client::schemas::Job::completion("Hi");
+        job.max_tokens = Some(1);
+        let mut direct = bus.nats.subscribe("llm.v1.completion.new.*").await.unwrap();
+        let some = async || {
+            let answers =
+                futures_util::future::join_all((0..20).map(|_| client.answer("old", &job)));
+            answers.await.into_iter().for_each(|answer| assert_eq!(answer.unwrap().model, "new"));
+        };
+        some().await;
+        paused.signal("STOP");
+        if permissions.is_empty() {
+            some().await;
+            patiently("a detour", futures_util::StreamExt::next(&mut direct)).await.unwrap();
+        } else {
+            let resume = async {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+                paused.signal("CONT");
+            };
+            tokio::join!(some(), resume);
+        }
+        some().await;
+    }
 }
 
 #[tokio::test]

@@ -159,8 +159,16 @@ async fn a_link_with_a_smaller_max_payload_is_not_cut() {
         200
     );
 
-    let mut remote = worker(&wide.bus, &engine, "--model remote --nats-max-payload 1048576").await;
+    let mut remote = worker(&wide.bus, &engine, "--model remote").await;
+    let mut careful =
+        worker(&wide.bus, &engine, "--model careful --nats-max-payload 1048576").await;
     hub.bus.reach(&mut remote).await;
+    hub.bus.reach(&mut careful).await;
+    let text = json!({"model": "remote", "prompt": "ab".repeat(300_000)});
+    assert_eq!(
+        Gateway::start(&hub.bus, "").await.send("/tokenize", Some(text)).await.1["count"],
+        600_000
+    );
     let wordy = json!({"prompt": "Hi", "max_tokens": 20_000, "ignore_eos": true, "logprobs": 1});
-    assert_eq!(hub.bus.request("llm.v1.completion.remote", &wordy).await["kind"], "too_large");
+    assert_eq!(hub.bus.request("llm.v1.completion.careful", &wordy).await["kind"], "too_large");
 }

@@ -116,13 +116,14 @@ async fn each_fault_of_the_server_comes_with_its_remedy() {
             "authorization {{users: [{{user: a, password: s3cret, permissions {{{permissions}}}}}]}}"
         )
     };
-    let only_in_groups = r#"subscribe: ["llm.v1.*.* inferry", "llm.v1.*.*.*", "llm.v1.models", "llm.peer.>", "$SRV.>", "_INBOX.>"]"#;
+    let only_in_groups = r#"subscribe: ["llm.v1.*.* inferry", "llm.v1.*.*.*", "llm.v1.models", "llm.peer.>", "llm.ops.>", "$SRV.>", "_INBOX.>"]"#;
     for (config, finding) in [
         ("authorization {user: a, password: other}".into(), ("FAIL", "NATS", "--nats-user")),
         ("max_payload: 4096".into(), ("FAIL", "max_payload", "set max_payload")),
         ("max_payload: 65536".into(), ("warn", "max_payload", "streamed")),
         (user(r#"subscribe {deny: "llm.v1.chat.story"}"#), ("FAIL", "permissions", "llm.v1.>")),
         (user(r#"subscribe {deny: "_INBOX.>"}"#), ("FAIL", "permissions", "--nats-inbox-prefix")),
+        (user(r#"subscribe {deny: "llm.ops.>"}"#), ("warn", "permissions", "llm.ops.v1.*")),
         (user(only_in_groups), ("ok", "permissions", "")),
     ] {
         let server = server(&config).await;

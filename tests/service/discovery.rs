@@ -20,8 +20,11 @@ async fn the_worker_is_a_nats_service() {
     let completions = &stats["endpoints"][1];
     assert_eq!((&completions["num_requests"], &completions["num_errors"]), (&json!(2), &json!(1)));
 
-    let served = json!({"model": MODEL, "worker": ping["id"], "fingerprint": ping["metadata"]["fingerprint"], "context_length": 4096, "kinds": ["chat", "completion"]});
-    assert_eq!(ask("llm.v1.models").await, served);
+    let served = json!({"model": MODEL, "worker": ping["id"], "fingerprint": ping["metadata"]["fingerprint"], "context_length": 4096, "kinds": ["chat", "completion"], "batch_format": 2});
+    let mut listed = ask("llm.v1.models").await;
+    // This server has no JetStream, which the worker may have found out by now.
+    listed.as_object_mut().unwrap().remove("batch_obstacle");
+    assert_eq!(listed, served);
 }
 
 #[tokio::test]

@@ -33,7 +33,7 @@ pub enum Error {
     #[error("the column {0:?} holds lists or records: choose one that holds text")]
     NestedColumn(String),
     #[error(
-        "line {0}: a quote is never closed, or the row is too long. Inside a cell, a quote is written twice"
+        "line {0}: a quote is never closed, or has text after it, or the row is too long. Inside a cell, a quote is written twice"
     )]
     OpenQuote(u64),
     #[error("the input is no Parquet file that can be read: {0}")]

@@ -23,6 +23,8 @@ const MISSED_HEARTBEATS: u64 = 3;
 const LOADER: &str = "loader";
 /// Results that were on their way when a batch was cancelled have come by then.
 const CANCELLING_SECONDS: i64 = 2;
+/// After a cancel, so long is left for the rest of the rows to be queued.
+const LONGEST_CANCELLING_SECONDS: i64 = 120;
 /// A model's workers may be restarting, so it is asked for so often before its rows fail.
 const MODEL_CHECKS: u32 = 5;
 const MODEL_PAUSE: Duration = Duration::from_secs(1);
@@ -87,8 +89,9 @@ pub async fn look_at(info: &mut Info) -> Result<Standing, Error> {
         return Ok(Standing { counts, has_ended: false, needs_loading: false });
     }
     // Even after a cancel, so that each row has a line in one of the files.
-    let lacks_rows =
-        api.failure.is_none() && info.manifest.rows.is_none_or(|rows| counts.known() < rows);
+    let lacks_rows = api.failure.is_none()
+        && api.cancelling_at.is_none_or(|at| now - at < LONGEST_CANCELLING_SECONDS)
+        && info.manifest.rows.is_none_or(|rows| counts.known() < rows);
     if has_ended && !lacks_rows && api.cancelling_at.is_none_or(|at| now - at >= CANCELLING_SECONDS)
     {
         let ended_at = api.cancelling_at.map_or(info.last_write.as_second(), |_| now);
@@ -135,11 +138,14 @@ pub async fn load(
         Err(Error::File { action: "read", source, .. }) => {
             format!("the file can't be read: {source}")
         }
+        Err(Error::File { source, .. }) => {
+            format!("the gateway can't write a temporary file: {source}")
+        }
         Err(Error::NeedsModel | Error::Zip) => {
             "the file must have one JSON object on each line".to_owned()
         }
-        // These are no fault of the file's, and another gateway may do better.
-        outcome @ (Ok(()) | Err(Error::Store(_) | Error::Client(_) | Error::File { .. })) => {
+        // These may pass.
+        outcome @ (Ok(()) | Err(Error::Store(_) | Error::Client(_))) => {
             return outcome;
         }
         Err(error) => error.to_string(),

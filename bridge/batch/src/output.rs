@@ -11,6 +11,8 @@ use inferry_store::line::{self, Identity};
 use crate::Error;
 use crate::lines::{lines, text};
 
+/// Enough for several slips in a row, and a job that runs each night does not fill the disk.
+const PREVIOUS_KEPT: u8 = 5;
 /// More than any result.
 const MAX_LINE_BYTES: usize = 1 << 30;
 
@@ -117,6 +119,11 @@ impl Writer<'_> {
         if let Some(draft) = &self.draft {
             self.file.get_ref().sync_all().map_err(&failed)?;
             if let Some(previous) = previous {
+                let older = |age: u8| previous.with_added_extension(age.to_string());
+                for age in (2..PREVIOUS_KEPT).rev() {
+                    let _ = std::fs::rename(older(age), older(age + 1));
+                }
+                let _ = std::fs::rename(previous, older(2));
                 std::fs::copy(&self.output.path, previous)
                     .map_err(Error::file("write", previous))?;
             }

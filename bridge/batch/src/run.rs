@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use inferry_store::{BatchId, Info, Ledger};
+use inferry_store::{BatchId, Info, Ledger, State};
 
 use crate::bookmark::Bookmark;
 use crate::earlier::{Matcher, gather};
@@ -67,8 +67,9 @@ pub async fn run(
     let (mut info, ledger) = progress.patiently(async || passes.finish(&id).await).await?;
     // The good rows of another input are not this batch's to discard.
     let matcher = Matcher::new(input, &id);
-    let drops_good_rows = (output.good_lines())
-        .any(|(it, line)| !it.batch.is_of(&input.digest) && matcher.row_of(&it, &line).is_none());
+    let is_good = |row| ledger.get(row).is_some_and(|entry| entry.state == State::Succeeded);
+    let mut others = output.good_lines().filter(|(it, _)| !it.batch.is_of(&input.digest));
+    let drops_good_rows = others.any(|(it, line)| !matcher.row_of(&it, &line).is_some_and(is_good));
     let previous = output.beside("previous").filter(|_| drops_good_rows);
     let written = write(&info, &ledger, &mut passes.shelf, output, previous, progress);
     if matches!(written, Ok(_) | Err(Error::NothingSucceeded { .. })) {

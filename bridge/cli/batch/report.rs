@@ -24,6 +24,7 @@ fn exit_status(all_good: bool) -> ExitCode {
 }
 
 pub fn faults(input: &Input) {
+    input.note.iter().for_each(|text| note(text));
     input.faults.iter().for_each(|fault| note(&format!("bad row: {fault}")));
     if let more @ 1.. = input.bad_rows - input.faults.len() as u64 {
         note(&format!("and {} more bad rows", HumanCount(more)));

@@ -26,6 +26,8 @@ enum Act {
     Publish,
     /// `allow_responses` can stand in for it, and no trial shows that.
     Reply,
+    /// Subscribe to an operator's commands. A worker serves jobs without them.
+    Obey,
 }
 
 /// Something that a worker does: a subject that stands for it, and the permission that it takes.
@@ -49,7 +51,7 @@ pub async fn check(
     for Need(act, subject, _) in &needs {
         match act {
             // Outside the workers' queue group, so that it takes no job from them.
-            Act::Subscribe => drop(nats.subscribe(subject.clone()).await),
+            Act::Subscribe | Act::Obey => drop(nats.subscribe(subject.clone()).await),
             _ => drop(nats.publish_with_headers(subject.clone(), headers.clone(), "".into()).await),
         }
     }
@@ -76,7 +78,8 @@ pub async fn check(
     }
 
     let lacking = |wanted: Act| {
-        let verb = if wanted == Act::Subscribe { "Subscription" } else { "Publish" };
+        let verb =
+            if matches!(wanted, Act::Subscribe | Act::Obey) { "Subscription" } else { "Publish" };
         let is_refused = |subject| is_refused(&format!("{verb} to \"{subject}\""));
         let needs =
             needs.iter().filter(|Need(act, subject, _)| *act == wanted && is_refused(subject));
@@ -94,13 +97,18 @@ pub async fn check(
             is_allowed = false;
         }
     }
-    match lacking(Act::Reply) {
-        Some(list) => report.warn(
-            "permissions",
-            format!("answers to some callers may be lost: let this user publish on {list}"),
-        ),
-        None if is_allowed => report.pass("permissions", "this user may do all that a worker does"),
-        None => {}
+    let mut lacks_nothing = is_allowed;
+    for (act, loss, verb) in [
+        (Act::Reply, "answers to some callers may be lost", "publish on"),
+        (Act::Obey, "jobs, cancel and drain won't reach this worker", "subscribe to"),
+    ] {
+        if let Some(list) = lacking(act) {
+            report.warn("permissions", format!("{loss}: let this user {verb} {list}"));
+            lacks_nothing = false;
+        }
+    }
+    if lacks_nothing {
+        report.pass("permissions", "this user may do all that a worker does");
     }
     is_allowed
 }
@@ -123,6 +131,7 @@ fn needs(subjects: &Subjects, model: &str, inbox: &str) -> Vec<Need> {
         Need(Act::Subscribe, inbox.to_owned(), own_inbox),
         Need(Act::Publish, subjects.peer("all", NOBODY), under("peer.v1.")),
         Need(Act::Publish, subjects.upload(NOBODY, "none"), under("v1.upload.")),
+        Need(Act::Obey, subjects.operator("*"), subjects.operator("*")),
         Need(Act::Reply, format!("_INBOX.{NOBODY}"), "_INBOX.>".into()),
         Need(Act::Reply, format!("_R_.{NOBODY}"), "_R_.>".into()),
     ]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_nats::{Message, StatusCode, Subscriber};
 use futures_util::{FutureExt, StreamExt};
 use inferry_schemas::timing::MAX_SILENCE;
-use inferry_schemas::{Control, ErrorKind, Event, Ping, Start};
+use inferry_schemas::{Control, ErrorKind, Event, Ping, Start, Subjects};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::Error;
@@ -209,6 +209,12 @@ impl<'a> Attempt<'a> {
         }
         let frame = (self.job.client.encoding.decode(&message.payload))
             .map_err(|error| Break::Failed(Error::protocol(error)))?;
+        if let Event::Start(start) = &frame.event
+            && let Some(secret) =
+                message.headers.as_ref().and_then(|it| it.get(Subjects::DIRECT_HEADER))
+        {
+            self.job.note_worker(start, secret.as_str());
+        }
         match &frame.event {
             Event::Start(Start { control, .. }) | Event::Ping(Ping { control, .. })
                 if !control.is_empty() =>

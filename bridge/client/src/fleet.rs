@@ -1,13 +1,13 @@
 //! What a client knows of the fleet: who serves what, and whether some of its workers have fallen silent.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_nats::StatusCode;
 use bytes::Bytes;
 use futures_util::StreamExt;
-use inferry_schemas::{JobKind, ServedModel, Tenant};
+use inferry_schemas::{JobKind, ServedModel, Start, Tenant};
 use rand::seq::IteratorRandom;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout_at};
@@ -27,9 +27,11 @@ const LISTING_LIFE: Duration = Duration::from_secs(1);
 const SERVED_FOR: Duration = Duration::from_secs(60);
 /// A server goes on giving a frozen site its share of jobs for minutes.
 const DETOUR_FOR: Duration = Duration::from_secs(60);
-/// After a detour has met silence too, as it does without permission to publish there.
+/// After a detour has failed too, as it does without permission to use that subject.
 const NO_DETOUR_FOR: Duration = Duration::from_secs(20);
 const MAX_MODELS: usize = 4096;
+/// A detour goes where one of so many earlier jobs went, and so keeps to a mapping's shares.
+const STARTS_KEPT: usize = 32;
 
 type Listing = (Instant, Arc<OnceCell<Arc<[ServedModel]>>>);
 
@@ -39,14 +41,40 @@ pub(crate) struct Fleet {
     listings: Mutex<HashMap<(Tenant, Option<String>), Listing>>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 struct Model {
+    /// The workers that have lately started a job which was sent to the queue group of this name.
+    starts: VecDeque<Arc<Way>>,
     served_until: Option<Instant>,
     detour_until: Option<Instant>,
     no_detour_until: Option<Instant>,
 }
 
+/// How to reach one worker.
+#[derive(Debug)]
+struct Way {
+    worker: String,
+    model: String,
+    secret: String,
+}
+
 impl Fleet {
+    /// A job that was sent to the queue group of `name` has started, at a worker with this `secret`.
+    pub fn note_start(&self, name: &str, Start { worker, model, .. }: &Start, secret: &str) {
+        let way = Arc::new(Way {
+            worker: worker.clone(),
+            model: model.clone(),
+            secret: secret.to_owned(),
+        });
+        for name in BTreeSet::from([name, model]) {
+            self.change(name, |it, now| {
+                it.served_until = Some(now + SERVED_FOR);
+                it.starts.push_front(Arc::clone(&way));
+                it.starts.truncate(STARTS_KEPT);
+            });
+        }
+    }
+
     pub fn note_served(&self, model: &str) {
         self.change(model, |it, now| it.served_until = Some(now + SERVED_FOR));
     }
@@ -61,7 +89,9 @@ impl Fleet {
 
     pub fn needs_detour(&self, model: &str) -> bool {
         let now = || Some(Instant::now());
-        let is_due = |it: &Model| it.detour_until > now() && it.no_detour_until <= now();
+        let is_due = |it: &Model| {
+            it.detour_until > now() && it.no_detour_until <= now() && !it.starts.is_empty()
+        };
         lock(&self.models).get(model).is_some_and(is_due)
     }
 
@@ -116,8 +146,12 @@ impl Client {
         Ok(served)
     }
 
-    /// The workers that answer first, of this model or of any.
-    async fn nearest(&self, model: Option<&str>) -> Arc<[ServedModel]> {
+    /// The workers that answer about as soon as the first that `is_wanted`, for jobs of this `model`.
+    async fn nearest(
+        &self,
+        model: Option<&str>,
+        is_wanted: impl Fn(&ServedModel) -> bool,
+    ) -> Arc<[ServedModel]> {
         let cell = {
             let (mut listings, now) = (lock(&self.fleet.listings), Instant::now());
             listings.retain(|_, (asked, _)| now - *asked < LISTING_LIFE);
@@ -126,7 +160,7 @@ impl Client {
         };
         let mut until = Instant::now() + FAR_WAIT;
         let deadline = |worker: &ServedModel| {
-            if model.is_none_or(|model| model == worker.model) {
+            if is_wanted(worker) {
                 until = until.min(Instant::now() + NEAR_WAIT);
             }
             until
@@ -140,14 +174,23 @@ impl Client {
         if !self.fleet.needs_detour(model) {
             return None;
         }
-        let workers = self.nearest(Some(model)).await;
-        let fit = workers.iter().filter(|it| it.model == model && it.takes_direct);
-        let worker = fit.choose(&mut rand::rng())?;
-        Some(self.subjects.direct(
-            kind,
-            worker.alias_of.as_deref().unwrap_or(model),
-            &worker.worker,
-        ))
+        let ways = lock(&self.fleet.models).get(model)?.starts.clone();
+        let is_known = |worker: &ServedModel| ways.iter().any(|way| way.worker == worker.worker);
+        let workers = self.nearest(Some(model), is_known).await;
+        let live = ways.iter().filter(|way| workers.iter().any(|it| it.worker == way.worker));
+        let Some(way) = live.choose(&mut rand::rng()) else {
+            // Whoever starts the next job is worth a try.
+            self.fleet.change(model, |it, _| it.starts.clear());
+            return None;
+        };
+        Some(self.subjects.direct(kind, &way.model, &way.secret))
+    }
+
+    /// Whether a job that is to wait for a worker has met silence only since there is none.
+    pub(crate) async fn awaits_worker(&self, model: &str) -> bool {
+        let serves = |worker: &ServedModel| worker.model == model;
+        !self.retry.unserved.is_zero()
+            && !self.nearest(Some(model), serves).await.iter().any(serves)
     }
 
     /// Fails if the first failure on a settled connection shows that nobody serves `model`. A stream
@@ -172,8 +215,9 @@ impl Client {
         if !is_unserved {
             return Ok(());
         }
-        let served =
-            BTreeSet::from_iter(self.nearest(None).await.iter().map(|it| it.model.clone()));
+        let served = BTreeSet::from_iter(
+            self.nearest(None, |_| true).await.iter().map(|it| it.model.clone()),
+        );
         match self.has_served(model) {
             true => Ok(()),
             false => Err(Error::NoWorker {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_nats::Subscriber;
 use bytes::Buf;
 use inferry_schemas::timing::RENEW_EVERY;
-use inferry_schemas::{Control, ErrorKind, Event, JobError, JobKind};
+use inferry_schemas::{Control, ErrorKind, Event, JobError, JobKind, Start};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::attempt::{Attempt, encode};
@@ -147,6 +147,12 @@ impl Recovery {
         self.reader.give(frame, encoded_bytes)
     }
 
+    pub fn note_worker(&self, start: &Start, secret: &str) {
+        if !self.is_detour {
+            self.client.fleet.note_start(&self.model, start, secret);
+        }
+    }
+
     pub fn renew_every(&self) -> Duration {
         let lease_ms = self.body.attempt.lease_ms.unwrap_or_default().unsigned_abs();
         Duration::from_millis(lease_ms.div_ceil(3).max(1)).min(RENEW_EVERY)
@@ -200,9 +206,10 @@ impl Recovery {
     }
 
     /// A worker that falls silent with a job may have frozen with its whole site, as may one that never
-    /// answers. A detour that has met silence leads nowhere.
+    /// answers. A detour on which nobody answers is given up.
     fn note_failure(&self, error: &Error, was_taken: bool) {
-        if matches!(error, Error::Silent(_)) && !self.client.is_unsettled() {
+        let is_dead_end = self.is_detour && matches!(error, Error::NoWorker { .. });
+        if (is_dead_end || matches!(error, Error::Silent(_))) && !self.client.is_unsettled() {
             self.client.fleet.note_silence(&self.model, self.is_detour && !was_taken);
         }
     }
@@ -223,6 +230,12 @@ impl Recovery {
 
     /// Readies the next attempt, or returns the error that the reader gets.
     async fn prepare_retry(&mut self, mut error: Error) -> Result<(), Error> {
+        if matches!(error, Error::Silent(_))
+            && !self.seen.has_start()
+            && self.client.awaits_worker(&self.model).await
+        {
+            error = Error::no_responders().about(&self.model);
+        }
         self.client.check_served(&self.model, &error, self.is_recorded, &mut self.is_fresh).await?;
         if self.seen.has_tokens()
             && matches!(&error, Error::Job(refusal) if refusal.param.as_deref() == Some("resume")

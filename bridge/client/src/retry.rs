@@ -24,7 +24,7 @@ const MAX_REFILLS: u32 = 3;
 pub struct RetryPolicy {
     /// Workers refuse the job: the fleet is full, or has no engine.
     pub refusals: Duration,
-    /// The workers that get the job say nothing.
+    /// The workers that get the job say nothing, or hand it back as `worker_unavailable`.
     pub silence: Duration,
     /// NATS is away, or has only just come back.
     pub outage: Duration,
@@ -108,6 +108,8 @@ impl Retries {
                 Cause::Unserved
             }
             Error::Silent(_) | Error::Gap { .. } => Cause::Silence,
+            // It may come after seconds spent on a frozen peer, and says nothing of the fleet's room.
+            Error::Job(error) if error.is(ErrorKind::WorkerUnavailable) => Cause::Silence,
             Error::Nats(_) => Cause::Outage,
             Error::NoWorker { .. } if may_return => Cause::Outage,
             _ => Cause::Refusal,
@@ -138,6 +140,17 @@ mod tests {
     use inferry_schemas::JobError;
 
     use super::*;
+
+    #[test]
+    fn a_job_that_a_lost_worker_has_held_up_is_not_taken_for_refused() {
+        let policy = RetryPolicy { refusals: Duration::from_secs(1), ..Default::default() };
+        let is_sent_again = |kind| {
+            let mut retries = Retries::before_start(&policy, Instant::now() - 3 * policy.refusals);
+            retries.pause_after(&JobError::new(kind, "").into(), false).is_some()
+        };
+        assert!(is_sent_again(ErrorKind::WorkerUnavailable));
+        assert!(!is_sent_again(ErrorKind::Overloaded));
+    }
 
     #[test]
     fn a_wait_in_a_queue_makes_up_for_silence_but_not_for_ever() {

@@ -2,12 +2,14 @@
 //! the lines of a file.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io::Read;
-use std::path::Path;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
+use tonic::transport::Endpoint;
 
 use crate::adapters::{Role, Target};
 use crate::member::Member;
@@ -26,17 +28,40 @@ pub(crate) type Members = Arc<[Arc<Member>]>;
 #[derive(Default)]
 pub(crate) struct Shared {
     /// PEM certificates to trust.
-    pub ca: Option<Vec<u8>>,
+    ca: Option<Vec<u8>>,
     pub members: Vec<String>,
+    /// Setting TLS up reads the system's certificates, which is too slow for each try of a server.
+    endpoints: HashMap<String, Endpoint>,
+}
+
+impl Shared {
+    pub fn endpoint(&mut self, url: &str) -> Result<&Endpoint, String> {
+        Ok(match self.endpoints.entry(url.to_owned()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(channel::endpoint(url, self.ca.as_deref())?),
+        })
+    }
+
+    fn trust(&mut self, path: &Path) -> Result<(), SetupError> {
+        let pem = read(path)?;
+        if self.ca.as_deref() != Some(pem.as_bytes()) {
+            let is_usable = channel::endpoint("https://engine", Some(pem.as_bytes())).is_ok();
+            if !is_usable || !pem.contains("END CERTIFICATE") {
+                return Err(unusable(path, "--engine-ca holds no PEM certificate"));
+            }
+            (self.ca, self.endpoints) = (Some(pem.into()), HashMap::new());
+        }
+        Ok(())
+    }
 }
 
 pub(crate) struct Roster {
     options: Options,
-    shared: Arc<RwLock<Shared>>,
+    shared: Arc<Mutex<Shared>>,
     pub members: Members,
     lines: Vec<String>,
     last_reading: Vec<String>,
-    /// A name keeps its addresses while it can't be looked up.
+    /// A name keeps its addresses while the resolver fails.
     addresses: HashMap<String, Vec<String>>,
     complaints: Vec<String>,
 }
@@ -44,12 +69,13 @@ pub(crate) struct Roster {
 impl Roster {
     /// Reads the files, and looks no name up yet.
     pub fn new(options: Options) -> Result<Self, SetupError> {
-        let ca = options.ca.as_deref().map(read_ca).transpose()?;
+        let mut shared = Shared::default();
+        options.ca.iter().try_for_each(|path| shared.trust(path))?;
         for url in options.engines.iter().chain(&options.prefills) {
-            check(url, ca.as_deref())?;
+            check(url, shared.ca.as_deref())?;
         }
         let lines = options.file.as_deref().map(read_lines).transpose()?.unwrap_or_default();
-        let shared = Arc::new(RwLock::new(Shared { ca, members: Vec::new() }));
+        let shared = Arc::new(Mutex::new(shared));
         let (members, addresses, complaints) = Default::default();
         let last_reading = lines.clone();
         let mut roster =
@@ -80,9 +106,10 @@ impl Roster {
     /// Returns whether the members are others now.
     pub async fn look(&mut self) -> bool {
         let mut complaints = Vec::new();
-        match self.options.ca.as_deref().map(read_ca).transpose() {
-            Ok(ca) => self.shared.write().unwrap_or_else(PoisonError::into_inner).ca = ca,
-            Err(error) => complaints.push(format!("kept the old certificates: {error}")),
+        let trust =
+            |path: &PathBuf| self.shared.lock().unwrap_or_else(PoisonError::into_inner).trust(path);
+        if let Some(Err(error)) = self.options.ca.as_ref().map(trust) {
+            complaints.push(format!("kept the old certificates: {error}"));
         }
         match self.options.file.as_deref().map(read_lines) {
             Some(Ok(lines)) if lines == self.last_reading => self.lines = lines,
@@ -97,7 +124,16 @@ impl Roster {
         for (name, found) in names.into_iter().zip(found) {
             match found {
                 Ok(urls) => drop(self.addresses.insert(name, urls)),
-                Err(error) => complaints.push(format!("can't look up {name}: {error}")),
+                Err(error) => {
+                    complaints.push(format!("can't look up {name}: {error}"));
+                    // As for a headless Service with no pod. Only its words tell that from a failure.
+                    if ["not known", "No address", "does not resolve"]
+                        .iter()
+                        .any(|it| error.to_string().contains(it))
+                    {
+                        self.addresses.remove(&name);
+                    }
+                }
             }
         }
         complaints
@@ -133,7 +169,8 @@ impl Roster {
             return false;
         }
         let urls = members.iter().map(|member| member.url.clone()).collect();
-        self.shared.write().unwrap_or_else(PoisonError::into_inner).members = urls;
+        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        (shared.members, shared.endpoints) = (urls, HashMap::new());
         self.members = members.into();
         true
     }
@@ -179,11 +216,6 @@ fn read(path: &Path) -> Result<String, SetupError> {
         Ok(_) => Ok(text),
         Err(error) => Err(unusable(path, error)),
     }
-}
-
-fn read_ca(path: &Path) -> Result<Vec<u8>, SetupError> {
-    let pem = Some(read(path)?).filter(|pem| pem.contains("END CERTIFICATE"));
-    Ok(pem.ok_or_else(|| unusable(path, "--engine-ca holds no PEM certificate"))?.into())
 }
 
 fn read_lines(path: &Path) -> Result<Vec<String>, SetupError> {

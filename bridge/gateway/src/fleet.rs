@@ -155,16 +155,22 @@ impl View<'_> {
     /// One entry for each model, with the shortest context among its workers.
     pub async fn models(&self) -> Result<Vec<ServedModel>, JobError> {
         let mut served = self.workers().await?;
-        for model in
-            self.fleet.held.keys().filter(|it| self.policy.check_model(&self.tenant, it).is_ok())
-        {
-            if served.iter().all(|served| served.model != *model) {
-                served.push_mut(ServedModel::default()).model.clone_from(model);
-            }
-        }
+        served.extend(self.held_without(&served));
         served.sort_by(|a, b| (&a.model, a.context_length).cmp(&(&b.model, b.context_length)));
         served.dedup_by(|a, b| a.model == b.model);
         Ok(served)
+    }
+
+    /// An entry for each model whose jobs are held, and that is not among the `served`.
+    fn held_without(&self, served: &[ServedModel]) -> Vec<ServedModel> {
+        let is_allowed = |model: &&String| self.policy.check_model(&self.tenant, model).is_ok();
+        let held = self.fleet.held.keys().filter(is_allowed);
+        let entry = |model: &String| {
+            let mut entry = ServedModel::default();
+            entry.model.clone_from(model);
+            entry
+        };
+        held.filter(|model| served.iter().all(|it| it.model != **model)).map(entry).collect()
     }
 
     /// vLLM serves one model, so its tokenizer's clients name none.
@@ -179,9 +185,11 @@ impl View<'_> {
         }
         // A tenant that no worker answers takes seconds, and the others must not wait for that.
         drop(known);
-        match self.models().await?.as_slice() {
+        let mut served = self.workers().await?;
+        served.extend(self.held_without(&served));
+        match served.as_slice() {
             [] => Err(http_error(404, "model_not_found", "no worker serves any model")),
-            [only] => {
+            [only, rest @ ..] if rest.iter().all(|it| it.own_name() == only.own_name()) => {
                 let found = (only.model.clone(), Instant::now());
                 self.fleet.only_models.lock().await.insert(self.tenant.clone(), found);
                 Ok(only.model.clone())

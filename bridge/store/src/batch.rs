@@ -14,6 +14,7 @@ pub struct Batch {
     pub(crate) store: Store,
     pub(crate) id: BatchId,
     pub(crate) stream: String,
+    pub(crate) version: u32,
 }
 
 /// What the last message on a block's subject for results says.
@@ -67,7 +68,7 @@ impl Batch {
             let mut headers = record::result_headers(key, &results, &known.rows);
             let lines = record::join_lines(&results, &mut headers);
             let payload = self.pack(lines, &mut headers).await?;
-            let subject = self.result_subject(key.number);
+            let subject = self.result_subject(key);
             if let Some(seq) = self.put_after(known.seq, &subject, headers, payload).await? {
                 known.seq = seq;
                 known.rows.extend(results.iter().map(|result| result.row.number));
@@ -83,7 +84,7 @@ impl Batch {
     }
 
     pub(crate) async fn finished(&self, key: Row) -> Result<Finished, Error> {
-        let Some(last) = self.last(&self.result_subject(key.number)).await? else {
+        let Some(last) = self.last(&self.result_subject(key)).await? else {
             return Ok(Finished::default());
         };
         let round = record::round(&last);
@@ -98,7 +99,9 @@ impl Batch {
     pub(crate) fn records_in(&self, Stored { message, seq }: &Stored) -> Vec<Record> {
         match self.kind_of(&message.subject) {
             Some(("row", _)) => record::rows_in(message, *seq),
-            Some(("result", key)) if let Ok(key) = key.parse() => record::results_in(message, key),
+            Some(("result", key)) if let Ok(key) = key.split('.').next().unwrap_or(key).parse() => {
+                record::results_in(message, key)
+            }
             _ => Vec::new(),
         }
     }

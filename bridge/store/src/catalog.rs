@@ -108,7 +108,7 @@ impl Store {
     fn info_of(&self, stream: Stream) -> Option<Info> {
         let id = self.id_in(stream.config["subjects"][0].as_str()?)?;
         let name = stream.config["name"].as_str()?.to_owned();
-        let info = Info::new(Batch { store: self.clone(), id, stream: name }, stream);
+        let info = Info::new(Batch { store: self.clone(), id, stream: name, version: 1 }, stream);
         (1..=VERSION).contains(&info.manifest.version).then_some(info)
     }
 }

@@ -51,7 +51,9 @@ impl File {
 impl Store {
     pub fn files(&self) -> Files {
         let id = BatchId::of_files();
-        Files { stream: Batch { store: self.clone(), stream: self.stream_name(&id), id } }
+        Files {
+            stream: Batch { store: self.clone(), stream: self.stream_name(&id), id, version: 1 },
+        }
     }
 }
 

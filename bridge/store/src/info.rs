@@ -1,12 +1,14 @@
 //! A batch's stream: what the server says of it, and changes to its settings.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use async_nats::jetstream::ErrorCode;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
+use tokio::sync::OwnedMutexGuard;
 
 use crate::{Batch, Error, Manifest};
 
@@ -79,9 +81,10 @@ impl Batch {
 impl Info {
     pub(crate) fn new(batch: Batch, Stream { config, created, state }: Stream) -> Self {
         let created: Timestamp = created.parse().unwrap_or_default();
+        let manifest = Manifest::of_stream(&config);
         Self {
-            batch,
-            manifest: Manifest::of_stream(&config),
+            batch: Batch { version: manifest.version, ..batch },
+            manifest,
             created,
             last_write: state.last_ts.parse().map_or(created, |last| created.max(last)),
             bytes: state.bytes,
@@ -120,8 +123,14 @@ impl Info {
         Timestamp::now().duration_since(self.last_write).as_secs().try_into().unwrap_or(0)
     }
 
+    /// In Unix seconds. A gateway's batch may end long after its last write.
+    pub fn expires_at(&self) -> Option<i64> {
+        let from = self.last_write.as_second().max(self.manifest.api.ended_at.unwrap_or(0));
+        Some(from.saturating_add_unsigned(self.manifest.retention_seconds?))
+    }
+
     pub fn has_expired(&self) -> bool {
-        self.manifest.retention_seconds.is_some_and(|seconds| self.idle_seconds() >= seconds)
+        self.expires_at().is_some_and(|at| at < Timestamp::now().as_second())
     }
 
     /// Stores these settings, unless they are there already.
@@ -139,9 +148,9 @@ impl Info {
         Ok(())
     }
 
-    /// Changes the manifest as it is now. JetStream can't make an update depend on what it replaces.
+    /// Changes the manifest as it is now.
     pub async fn change(&mut self, change: impl FnOnce(&mut Manifest)) -> Result<(), Error> {
-        self.refresh().await?;
+        let _turn = self.turn().await?;
         let mut manifest = self.manifest.clone();
         change(&mut manifest);
         self.update(manifest, self.replicas()).await
@@ -171,7 +180,7 @@ impl Info {
 
     /// Reserves up to twice the room. False if there is no more.
     pub async fn grow(&mut self) -> Result<bool, Error> {
-        self.refresh().await?;
+        let _turn = self.turn().await?;
         let Some(room) = self.reserved() else { return Ok(false) };
         for more in smaller_sizes(room) {
             match self.set(json!({"max_bytes": room.saturating_add(more)})).await {
@@ -186,10 +195,17 @@ impl Info {
     pub async fn shrink(&mut self) -> Result<(), Error> {
         let needed = self.bytes + LEAST_BYTES;
         if self.reserved().is_some_and(|room| room > needed) {
-            self.refresh().await?;
+            let _turn = self.turn().await?;
             self.set(json!({"max_bytes": needed.max(self.bytes + LEAST_BYTES)})).await?;
         }
         Ok(())
+    }
+
+    /// Looks the batch up again, and keeps this process's other changes out meanwhile. JetStream can't
+    /// make an update depend on what it replaces.
+    async fn turn(&mut self) -> Result<OwnedMutexGuard<()>, Error> {
+        let turn = Arc::clone(&self.batch.store.changing).lock_owned().await;
+        self.refresh().await.map(|()| turn)
     }
 
     async fn set(&mut self, mut settings: Value) -> Result<(), Error> {

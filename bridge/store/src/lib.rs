@@ -49,11 +49,12 @@ pub struct Store {
     nats: async_nats::Client,
     subjects: Subjects,
     api: ApiPrefix,
+    changing: std::sync::Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Store {
     pub fn new(nats: async_nats::Client, subjects: Subjects, api: ApiPrefix) -> Self {
-        Self { nats, subjects, api }
+        Self { nats, subjects, api, changing: Default::default() }
     }
 }
 

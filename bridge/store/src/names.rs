@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
-use crate::{Batch, Store, hex};
+use crate::{Batch, Row, Store, hex};
 
 const MAX_ID_BYTES: usize = 64;
 
@@ -111,8 +111,12 @@ impl Batch {
         self.store.subjects.batch_row(&self.id.0, model)
     }
 
-    pub(crate) fn result_subject(&self, row: u64) -> String {
-        self.subject("result", row)
+    /// A later round may begin while the rest of a block is still in the last, so blocks keep them apart.
+    pub(crate) fn result_subject(&self, Row { number, round, .. }: Row) -> String {
+        match (self.version, round) {
+            (1, _) | (_, 0) => self.subject("result", number),
+            _ => self.subject("result", format_args!("{number}.{round}")),
+        }
     }
 
     pub(crate) fn part_subject(&self, hash: &str, index: usize) -> String {

@@ -1,5 +1,6 @@
 //! The worker's connection and its name on it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::connection::State;
@@ -19,12 +20,21 @@ pub(crate) struct Bus {
     pub subjects: Subjects,
     pub jetstream: ApiPrefix,
     pub worker: String,
+    /// The secret of the subjects on which jobs reach this worker alone.
+    pub direct: Arc<str>,
     background: TaskTracker,
 }
 
 impl Bus {
     pub fn new(nats: async_nats::Client, subjects: Subjects, jetstream: ApiPrefix) -> Self {
-        Self { nats, subjects, jetstream, worker: new_secret(), background: TaskTracker::new() }
+        Self {
+            nats,
+            subjects,
+            jetstream,
+            worker: new_secret(),
+            direct: new_secret().into(),
+            background: TaskTracker::new(),
+        }
     }
 
     pub fn is_connected(&self) -> bool {

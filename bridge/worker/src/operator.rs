@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::intake::is_from_other_account;
 use crate::job::Runner;
-use crate::reply::{Caller, max_frame_bytes};
+use crate::reply::{Caller, max_part_bytes};
 
 /// As much of a worker's id as `inferry status` shows.
 pub const SHORT_ID_CHARS: usize = 8;
@@ -67,7 +67,7 @@ impl Operator {
             _ => return,
         };
         replies.bus.in_background(async move {
-            let pages = jobs.chunks((max_frame_bytes(&asker.nats) / JOB_BYTES).max(1));
+            let pages = jobs.chunks((max_part_bytes(&asker.nats) / JOB_BYTES).max(1));
             for jobs in pages.chain(jobs.is_empty().then_some(&[][..])) {
                 let page = OperatorReply { worker: worker.clone(), jobs: jobs.to_vec() };
                 asker.publish(serde_json::to_vec(&page).unwrap_or_default().into(), None).await?;

@@ -18,9 +18,17 @@ const UNPACKED_TIMES: u64 = 500;
 /// How much of its start tells a text's format and its columns.
 const HEAD_BYTES: u64 = 1 << 20;
 
+const MAX_FIELDS: usize = 10_000;
+
 pub(super) type Sink<'a> = &'a mut dyn FnMut(Raw) -> Result<(), Error>;
 
-pub(super) fn read(file: &File, path: &Path, reading: &Reading, sink: Sink) -> Result<(), Error> {
+/// Returns what the user should know of how the file was read.
+pub(super) fn read(
+    file: &File,
+    path: &Path,
+    reading: &Reading,
+    sink: Sink,
+) -> Result<Option<String>, Error> {
     let failed = Error::file("read", path);
     let (shape, size) = (&reading.shape, file.metadata().map_err(&failed)?.len());
     let most = reading.max_bytes.unwrap_or(size.saturating_mul(UNPACKED_TIMES).max(UNPACKED_BYTES));
@@ -39,7 +47,13 @@ pub(super) fn read(file: &File, path: &Path, reading: &Reading, sink: Sink) -> R
     let name = path.to_string_lossy().to_lowercase();
     let is_named =
         |endings: &[&str]| endings.iter().any(|it| name.trim_end_matches(".gz").ends_with(it));
-    let looks_like_json = matches!(head.trim_ascii_start().first(), None | Some(b'{' | b'['));
+    // A table's title may start with a bracket too.
+    let looks_like_json = match head.trim_ascii_start() {
+        [b'{' | b'[', rest @ ..] if is_named(&[".csv", ".tsv"]) => {
+            matches!(rest.trim_ascii_start().first(), Some(b'"' | b'{'))
+        }
+        start => matches!(start.first(), None | Some(b'{' | b'[')),
+    };
     let is_delimited = match &shape.model {
         Some(_) => !looks_like_json && !is_named(&[".jsonl", ".ndjson"]),
         None => !looks_like_json && is_named(&[".csv", ".tsv"]),
@@ -49,21 +63,28 @@ pub(super) fn read(file: &File, path: &Path, reading: &Reading, sink: Sink) -> R
     } else if (&magic == b"PAR1" || is_delimited) && shape.model.is_none() {
         Err(Error::NeedsModel)
     } else if &magic == b"PAR1" {
-        parquet::read(again()?, shape, most, sink)
+        parquet::read(again()?, shape, most, sink).map(|()| None)
     } else if is_delimited {
-        delimited::read(&head, open()?, shape, &failed, sink)
+        delimited::read(&head, open, shape, &failed, sink)
     } else if head.trim_ascii_start().starts_with(b"[")
         // A first row that is an array, with other rows after it, is only a bad row.
         && serde_json::from_reader::<_, IgnoredAny>(open()?).is_ok()
     {
         Err(Error::Array)
     } else {
-        let objects = head.split(|&byte| byte == b'\n');
-        let columns = shape.json_columns(objects.flat_map(line::fields).map(|(name, _)| name))?;
+        let (mut names, mut bytes) = (Vec::new(), 0);
+        let mut first_lines = lines(open()?, MAX_ROW_BYTES).map_while(Result::ok);
+        while bytes < HEAD_BYTES
+            && let Some((_, text)) = first_lines.next()
+        {
+            names.extend(line::fields(&text).take(MAX_FIELDS).map(|(name, _)| name));
+            bytes += text.len() as u64;
+        }
+        let columns = shape.json_columns(names.into_iter())?;
         for (number, row) in (1..).zip(lines(open()?, MAX_ROW_BYTES)) {
             let (line, text) = row.map_err(&failed)?;
             sink(shape.of_json(&columns, number, line, text))?;
         }
-        Ok(())
+        Ok(None)
     }
 }

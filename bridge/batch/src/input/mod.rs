@@ -57,6 +57,8 @@ pub struct Input {
     pub bad_rows: u64,
     /// What is wrong with the first few bad rows.
     pub faults: Vec<String>,
+    /// What the user should know of how the file was read.
+    pub note: Option<String>,
     /// Each model, with the first line that names it.
     pub models: Vec<(String, u64)>,
 }
@@ -131,12 +133,13 @@ impl Input {
             rows: 0,
             bad_rows: 0,
             faults: Vec::new(),
+            note: None,
             models: Vec::new(),
         };
         let mut lines =
             BufWriter::with_capacity(1 << 16, input.lines.try_clone().map_err(&failed)?);
         let (mut digest, mut models, mut marks) = (Sha256::new(), BTreeMap::new(), Vec::new());
-        formats::read(source, path, reading, &mut |raw| {
+        input.note = formats::read(source, path, reading, &mut |raw| {
             digest.update(&raw.text);
             digest.update(b"\n");
             marks.push(input.add(&raw, &mut models, reading)?);

@@ -16,7 +16,7 @@ pub(crate) mod trtllm;
 pub(crate) mod vllm_native;
 pub(crate) mod vllm_smg;
 
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use inferry_generation::{EngineInfo, Generation, Weights};
@@ -71,20 +71,20 @@ pub(crate) struct Target {
     pub uri: Uri,
     /// The name that jobs ask for, which may be a LoRA adapter's.
     pub model: Option<String>,
-    pub shared: Arc<RwLock<Shared>>,
+    pub shared: Arc<Mutex<Shared>>,
 }
 
 impl Target {
     /// A new connection, under the certificates that are trusted now.
     pub fn channel(&self, url: &str) -> Result<Channel, String> {
-        let shared = self.shared.read().unwrap_or_else(PoisonError::into_inner);
-        Ok(crate::channel::endpoint(url, shared.ca.as_deref())?.connect_lazy())
+        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(shared.endpoint(url)?.connect_lazy())
     }
 
     /// To another port of the same machine, unless that is a server in its own right.
     fn channel_at(&self, port: u16) -> Option<Channel> {
         let url = format!("{}://{}:{port}", self.uri.scheme_str()?, self.uri.host()?);
-        let members = self.shared.read().unwrap_or_else(PoisonError::into_inner).members.clone();
+        let members = self.shared.lock().unwrap_or_else(PoisonError::into_inner).members.clone();
         let is_member = members.iter().any(|member| member.trim_end_matches('/') == url);
         self.channel(&url).ok().filter(|_| !is_member)
     }

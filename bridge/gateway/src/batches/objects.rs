@@ -42,7 +42,7 @@ impl Results {
 
     /// `None` too if it has been deleted.
     pub fn object(self, info: &Info, standing: &Standing) -> Option<Value> {
-        let (Manifest { api, retention_seconds, .. }, counts) = (&info.manifest, standing.counts);
+        let (Manifest { api, .. }, counts) = (&info.manifest, standing.counts);
         let (bytes, is_deleted) = match self {
             Self::Output => (counts.succeeded_bytes, api.is_output_deleted),
             Self::Errors => (counts.failed_bytes, api.are_errors_deleted),
@@ -53,7 +53,7 @@ impl Results {
             "object": "file",
             "bytes": bytes,
             "created_at": api.ended_at.unwrap_or(last_write),
-            "expires_at": retention_seconds.map(|it| last_write.saturating_add_unsigned(it)),
+            "expires_at": info.expires_at(),
             "filename": format!("{}_{}.jsonl", info.batch.id(), self.name()),
             "purpose": "batch_output",
             "status": "processed",

@@ -42,6 +42,19 @@ fn the_fleet_serves_continuations_then_priority_then_age_then_spare_work() {
 }
 
 #[test]
+fn jobs_fill_their_own_site_and_then_spill_over() {
+    let jobs = Vec::from_iter((0..12).map(|nth| at(0, 50 * nth, 60_000)));
+    let mut scenario = Scenario { jobs, ..Scenario::calm(6, 2) };
+    for (machine, nth) in scenario.workers.iter_mut().zip(0..) {
+        machine.site = nth % 2;
+    }
+    let records = run(scenario);
+    let sites = Vec::from_iter(records.iter().map(|it| it.start.unwrap().1 % 2));
+    assert_eq!(sites, [[0; 6], [1; 6]].concat());
+    assert!(records.iter().all(|it| wait(it) < ms(200)));
+}
+
+#[test]
 fn a_dead_workers_answers_get_the_next_slots_and_are_never_shed() {
     for max_queue in [2, 4096] {
         let jobs =

@@ -20,11 +20,14 @@ fn setting(variable: &str) -> Option<u64> {
     std::env::var(variable).ok().map(|value| value.parse().expect("a whole number"))
 }
 
-fn run_seeds(count: u64, workers: impl Fn(u64) -> usize) {
+fn run_seeds(count: u64, sites: u64, workers: impl Fn(u64) -> usize) {
     let seeds =
         setting("SIM_SEED").map_or(0..setting("SIM_SEEDS").unwrap_or(count), |it| it..it + 1);
     for seed in seeds {
-        let scenario = Scenario::random(seed, workers(seed)).with_random_tenants();
+        let mut scenario = Scenario::random(seed, workers(seed)).with_random_tenants();
+        for (machine, nth) in scenario.workers.iter_mut().zip(0..) {
+            machine.site = nth % sites;
+        }
         let Scenario { network, max_queue, ref faults, .. } = scenario;
         let outline =
             format!("{} workers, queues of {max_queue}, {network:?}, {faults:?}", workers(seed));
@@ -35,12 +38,17 @@ fn run_seeds(count: u64, workers: impl Fn(u64) -> usize) {
 
 #[test]
 fn small_fleets_keep_every_promise() {
-    run_seeds(3000, |seed| 2 + seed as usize % 7);
+    run_seeds(3000, 1, |seed| 2 + seed as usize % 7);
+}
+
+#[test]
+fn fleets_on_two_sites_keep_every_promise() {
+    run_seeds(500, 2, |seed| 2 + seed as usize % 7);
 }
 
 #[test]
 fn large_fleets_keep_every_promise() {
-    run_seeds(30, |seed| [12, 20, 30, 12, 20, 50, 12, 20, 30, 200][seed as usize % 10]);
+    run_seeds(30, 1, |seed| [12, 20, 30, 12, 20, 50, 12, 20, 30, 200][seed as usize % 10]);
 }
 
 #[test]

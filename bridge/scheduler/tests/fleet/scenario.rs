@@ -34,6 +34,7 @@ pub struct Machine {
     pub slots: usize,
     pub batch_slots: usize,
     pub fingerprint: u64,
+    pub site: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -110,7 +111,7 @@ impl Scenario {
     pub fn calm(workers: usize, slots: usize) -> Self {
         Self {
             seed: 1,
-            workers: vec![Machine { slots, batch_slots: slots, fingerprint: 1 }; workers],
+            workers: vec![Machine { slots, batch_slots: slots, fingerprint: 1, site: 0 }; workers],
             max_queue: 4096,
             jobs: Vec::new(),
             callers: None,

@@ -78,7 +78,7 @@ impl World {
             let config = Config {
                 id: PeerId(id),
                 fingerprint: machine.fingerprint,
-                site: 0,
+                site: machine.site,
                 slots: machine.slots,
                 batch_slots: machine.batch_slots,
                 max_queue: scenario.max_queue,

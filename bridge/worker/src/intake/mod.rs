@@ -82,7 +82,8 @@ impl Intake {
             services
                 .extend(queries.map(|it| (subjects.tokenizer(it, name), Service::Tokenizer(it))));
         }
-        services.extend(kinds.map(|&it| (subjects.direct(it, model, worker), Service::Job(it))));
+        services
+            .extend(kinds.map(|&it| (subjects.direct(it, model, &bus.direct), Service::Job(it))));
         let mut work = SelectAll::new();
         for (subject, _) in &services {
             work.push(nats.queue_subscribe(subject.clone(), QUEUE_GROUP.into()).await?);

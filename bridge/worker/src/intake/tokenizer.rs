@@ -11,7 +11,7 @@ use inferry_text::Model;
 
 use super::Owner;
 use crate::job::Runner;
-use crate::reply::{Caller, max_frame_bytes};
+use crate::reply::{Caller, max_part_bytes};
 
 /// Its parts are sent without a pause, and a server drops a reader that is 64 MiB behind.
 const MAX_REPLY_BYTES: usize = Job::MAX_BYTES;
@@ -40,7 +40,7 @@ async fn answer(
     let reply =
         runner.lanes.for_body(body.len()).run(&tenant, move || reply(&model, query, &body)).await?;
 
-    let (total, size) = (reply.len(), max_frame_bytes(&caller.nats).max(1));
+    let (total, size) = (reply.len(), max_part_bytes(&caller.nats));
     if total <= size {
         return caller.publish(reply, None).await;
     }

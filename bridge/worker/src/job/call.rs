@@ -18,8 +18,9 @@ use crate::reply::{Reply, overloaded};
 /// message may hold the cached count, and an engine logs every call that is cut off.
 const CLOSING_TIME: Duration = Duration::from_millis(200);
 
-/// Even where the server allows more, since other streams wait while a frame is built.
-const MAX_FRAME_BYTES: usize = 1 << 20;
+/// Even where the server allows more, since other streams wait while a frame is built, and a link further
+/// on may have the usual limit.
+const MAX_FRAME_BYTES: usize = (1 << 20) - 4096;
 
 pub(crate) struct Call {
     pub plan: Arc<Plan>,

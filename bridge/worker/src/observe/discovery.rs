@@ -90,7 +90,6 @@ impl Discovery {
             let mut served = self.served.clone();
             served.alias_of =
                 Some(std::mem::replace(&mut served.model, name.clone())).filter(|own| own != name);
-            served.takes_direct = !self.gauges.draining.is_cancelled();
             served.batch_obstacle = self.gauges.batches.obstacle().map(str::to_owned);
             json!(served)
         };

@@ -55,6 +55,29 @@ impl Caller {
         }
     }
 
+    /// The same, with the secret of the worker's own subject.
+    pub async fn publish_start(
+        &self,
+        direct: &str,
+        body: Bytes,
+        probe: Option<&Subject>,
+    ) -> Result<(), JobError> {
+        let (address, mut headers) = (self.address.clone(), HeaderMap::new());
+        headers.insert(Subjects::DIRECT_HEADER, direct);
+        match probe.filter(|_| !address.starts_with(OTHER_ACCOUNT)) {
+            Some(probe) => {
+                in_time(self.nats.publish_with_reply_and_headers(
+                    address,
+                    probe.clone(),
+                    headers,
+                    body,
+                ))
+                .await
+            }
+            None => self.publish_with(headers, body).await,
+        }
+    }
+
     pub async fn publish_with(&self, headers: HeaderMap, body: Bytes) -> Result<(), JobError> {
         in_time(self.nats.publish_with_headers(self.address.clone(), headers, body)).await
     }

@@ -75,7 +75,12 @@ impl Replies {
             return None;
         }
         let control = self.bus.subjects.control(&self.bus.worker, &secret).into();
-        let stream = Stream::new(caller, control, History::new(Arc::clone(&self.budget)));
+        let stream = Stream::new(
+            caller,
+            control,
+            Arc::clone(&self.bus.direct),
+            History::new(Arc::clone(&self.budget)),
+        );
         let reply = Arc::new(Reply::new(nats, Outlet::Stream(stream), Some(secret.clone()), meter));
         routes.by_secret.insert(secret, Route { here: Some(Arc::clone(&reply)), peer: None });
         Some(reply)

@@ -40,6 +40,11 @@ pub(crate) fn max_frame_bytes(nats: &async_nats::Client) -> usize {
     inferry_schemas::max_body_bytes(nats.max_payload())
 }
 
+/// For what can be split. Even where the server allows more, a link further on may not, and would be cut.
+pub(crate) fn max_part_bytes(nats: &async_nats::Client) -> usize {
+    inferry_schemas::max_body_bytes(nats.max_payload().min(1 << 20)).max(1)
+}
+
 pub(crate) fn too_large(nats: &async_nats::Client, what: &str, advice: &str) -> JobError {
     let limit = nats.max_payload();
     let message =

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use std::sync::Arc;
+
 use async_nats::Subject;
 use bytes::Bytes;
 use inferry_schemas::{ErrorKind, Event, JobError, Ping};
@@ -18,6 +20,8 @@ const PROBE_EVERY: Duration = Duration::from_millis(500);
 pub(crate) struct Stream {
     pub caller: Caller,
     control: Subject,
+    /// The worker's secret, for the header of `start`.
+    direct: Arc<str>,
     history: History,
     pace: Pace,
     next_probe: Instant,
@@ -27,10 +31,11 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub fn new(caller: Caller, control: Subject, history: History) -> Self {
+    pub fn new(caller: Caller, control: Subject, direct: Arc<str>, history: History) -> Self {
         Self {
             caller,
             control,
+            direct,
             history,
             pace: Pace::default(),
             next_probe: Instant::now(),
@@ -45,6 +50,7 @@ impl Stream {
         now: Instant,
         presence: &Presence,
     ) -> Result<(), JobError> {
+        let is_start = matches!(event, Event::Start(_));
         let body = self.caller.encode(self.history.next_seq(), event)?;
         if body.len() > max_frame_bytes(&self.caller.nats) {
             return Err(too_large(&self.caller.nats, "one token's frame", "raise it"));
@@ -54,7 +60,11 @@ impl Stream {
         if probes {
             self.next_probe = now + PROBE_EVERY;
         }
-        self.caller.publish(body.clone(), probes.then_some(&self.control)).await?;
+        let probe = probes.then_some(&self.control);
+        match is_start {
+            true => Box::pin(self.caller.publish_start(&self.direct, body.clone(), probe)).await?,
+            false => self.caller.publish(body.clone(), probe).await?,
+        }
         // Only now: a choice that is aborted in the wait above must not use up a `seq`.
         self.history.push(&body);
         Ok(())
@@ -119,8 +129,6 @@ async fn keep(pace: &mut Pace, bytes: usize, presence: &Presence) {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use futures_util::FutureExt;
     use inferry_schemas::Delta;
 
@@ -135,7 +143,7 @@ mod tests {
         let nats = options.connect(mute_server.local_addr().unwrap().to_string()).await.unwrap();
         let caller = Caller { nats, address: "inbox".into(), encoding: Default::default() };
         let history = History::new(Arc::new(Budget::new(1 << 20, 1 << 20)));
-        let mut stream = Stream::new(caller, "control".into(), history);
+        let mut stream = Stream::new(caller, "control".into(), "d".into(), history);
 
         let presence = Presence::default();
         let mut send = || {
