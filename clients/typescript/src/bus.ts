@@ -1,4 +1,5 @@
-import { headers, type NatsConnection } from "@nats-io/nats-core";
+import { headers } from "@nats-io/nats-core";
+import type { Connection } from "./connection.js";
 import { decode } from "./decode.js";
 import { badReply, type InferryError, unavailable } from "./error.js";
 import { Inbox, isNoResponders } from "./inbox.js";
@@ -12,7 +13,7 @@ const RECONNECT_LAG_MS = 3000;
 
 export type Fields = Record<string, string>;
 
-const buses = new WeakMap<NatsConnection, Bus>();
+const buses = new WeakMap<Connection, Bus>();
 
 /** The bare transport: nothing is sent again here. */
 export class Bus {
@@ -21,13 +22,13 @@ export class Bus {
   #backAt = -Infinity;
 
   /** Clients share one, since its watch lasts as long as the connection. */
-  static of(connection: NatsConnection): Bus {
+  static of(connection: Connection): Bus {
     const bus = buses.get(connection) ?? new Bus(connection);
     buses.set(connection, bus);
     return bus;
   }
 
-  private constructor(private readonly connection: NatsConnection) {
+  private constructor(private readonly connection: Connection) {
     void this.#watch();
   }
 

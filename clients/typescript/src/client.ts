@@ -1,6 +1,6 @@
-import type { NatsConnection } from "@nats-io/nats-core";
 import { Backlog } from "./backlog.js";
 import { Bus } from "./bus.js";
+import type { Connection } from "./connection.js";
 import { Fold } from "./fold.js";
 import { type Call, Recovery } from "./recovery.js";
 import type { Kind } from "./subjects.js";
@@ -29,7 +29,7 @@ export type Frames = AsyncGenerator<Frame, void>;
 export class Client {
   readonly #shared: Omit<Call, "kind" | "model">;
 
-  constructor(connection: NatsConnection, { prefix = "llm", tenant, retryForMs = 30_000 }: ClientOptions = {}) {
+  constructor(connection: Connection, { prefix = "llm", tenant, retryForMs = 30_000 }: ClientOptions = {}) {
     if (!/^[^\s.*>]+(\.[^\s.*>]+)*$/.test(prefix)) throw new TypeError("prefix must be a subject with no wildcard");
     if (!(retryForMs >= 0)) throw new TypeError("retryForMs must be 0 or more");
     if (tenant !== undefined && !isTenant(tenant)) {
