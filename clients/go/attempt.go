@@ -51,7 +51,7 @@ func (a *attempt) run(ctx context.Context) *Error {
 		}
 	}
 	if err != nil {
-		a.tell(a.control, "cancel")
+		a.sendControl(a.control, "cancel")
 	}
 	return err
 }
@@ -105,7 +105,7 @@ func (a *attempt) read(ctx context.Context, in *inbox, wait time.Duration) *Erro
 			return interrupted()
 		case <-renewal.C:
 			a.fleet.isUnsettled(a.conn)
-			a.tell(a.control, "renew")
+			a.sendControl(a.control, "renew")
 		case <-silence.C:
 			if time.Since(heard) >= wait {
 				return lost(silent)
@@ -122,7 +122,7 @@ func (a *attempt) read(ctx context.Context, in *inbox, wait time.Duration) *Erro
 			// Before start, a worker that doubts whether the caller is still there waits for this.
 			if unrenewed += len(message.Data); a.nextSeq == 0 || unrenewed >= renewAfterBytes {
 				unrenewed = 0
-				a.tell(a.control, "renew")
+				a.sendControl(a.control, "renew")
 			}
 		}
 	}
@@ -167,6 +167,6 @@ func (c *Client) cancelUnnamed(in *inbox) {
 	ctx, cancel := context.WithTimeout(context.Background(), maxSilence)
 	defer cancel()
 	if _, frame, _ := in.first(ctx); frame != nil {
-		c.tell(frame.control, "cancel")
+		c.sendControl(frame.control, "cancel")
 	}
 }

@@ -78,8 +78,8 @@ func (c *call) connected(ctx context.Context) *Error {
 	return interrupted()
 }
 
-// tell sends a control message. The next one, or the lease, makes up for one that is lost.
-func (c *Client) tell(control, op string) {
+// sendControl sends a control message. The next one, or the lease, makes up for one that is lost.
+func (c *Client) sendControl(control, op string) {
 	if control != "" && (op == "cancel" || c.conn.IsConnected()) {
 		_ = c.conn.Publish(control, []byte(`{"op":"`+op+`"}`))
 	}

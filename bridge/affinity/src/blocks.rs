@@ -15,7 +15,7 @@ const STEP: usize = 16;
 
 /// A hash for each `STEP` of a prompt.
 #[derive(Default)]
-pub struct Trail(Vec<u64>);
+pub struct TokenHashes(Vec<u64>);
 
 #[derive(Default)]
 pub struct Blocks {
@@ -29,7 +29,7 @@ pub struct Blocks {
     size: usize,
 }
 
-impl Trail {
+impl TokenHashes {
     pub fn of(ids: &[u32]) -> Self {
         let step = |hash: &mut u64, &id| {
             *hash = roll(*hash, id);
@@ -79,24 +79,24 @@ impl Blocks {
     }
 
     /// The engine gets this prompt now.
-    pub fn expect(&mut self, prompt: &Trail) {
+    pub fn expect(&mut self, prompt: &TokenHashes) {
         let new = Vec::from_iter(self.ends(prompt).filter(|hash| !self.held.contains_key(hash)));
         self.expected.update(new, |is_expected| *is_expected = true);
     }
 
     /// How many of the prompt's first tokens it has. `None` until it has stored a block.
-    pub fn cached_tokens(&self, prompt: &Trail) -> Option<usize> {
+    pub fn cached_tokens(&self, prompt: &TokenHashes) -> Option<usize> {
         let has = |hash: &u64| self.held.contains_key(hash) || self.expected.get(*hash).is_some();
         (self.size > 0).then(|| self.ends(prompt).take_while(has).count() * self.stride() * STEP)
     }
 
     /// The same, as a share of the prompt's whole blocks.
-    pub fn cached_share(&self, prompt: &Trail) -> Option<f64> {
+    pub fn cached_share(&self, prompt: &TokenHashes) -> Option<f64> {
         let whole = prompt.0.len() / self.stride() * self.stride() * STEP;
         self.cached_tokens(prompt).map(|tokens| (tokens + 1) as f64 / (whole + 1) as f64)
     }
 
-    fn ends<'a>(&self, prompt: &'a Trail) -> impl Iterator<Item = u64> + use<'a> {
+    fn ends<'a>(&self, prompt: &'a TokenHashes) -> impl Iterator<Item = u64> + use<'a> {
         prompt.0.iter().copied().skip(self.stride() - 1).step_by(self.stride())
     }
 

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-pub use blocks::{Blocks, Trail};
+pub use blocks::{Blocks, TokenHashes};
 
 /// As token ids, the 16 tokens of vLLM's smallest cached block.
 const MIN_MARK_DISTANCE: usize = 64;

@@ -7,7 +7,7 @@ use inferry_engine::{Connected, EngineError};
 use super::{Report, within};
 use crate::engines::EngineFlags;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const NO_ANSWER: &str = "start the engine with its gRPC server on, as in `vllm serve --grpc` \
     (TensorRT-LLM needs the package smg-grpc-proto for that), wait until it has loaded its model, and give that port to --engine";
 
@@ -51,5 +51,5 @@ pub async fn check(
         return None;
     }
     let connect = async { Ok(engines.connect().await?) };
-    report.need("engine", within(PATIENCE, NO_ANSWER, connect).await)
+    report.need("engine", within(TIMEOUT, NO_ANSWER, connect).await)
 }

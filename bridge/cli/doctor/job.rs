@@ -13,7 +13,7 @@ use inferry_worker::{Config, Worker};
 use super::{Report, within};
 use crate::worker::Args;
 
-const MAX_PATIENCE: Duration = Duration::from_secs(60);
+const MAX_TIMEOUT: Duration = Duration::from_secs(60);
 const ADVICE: &str = "see the engine's log, and whether it is overloaded";
 
 pub async fn check(
@@ -23,8 +23,8 @@ pub async fn check(
     model: Model,
     report: &mut Report,
 ) {
-    let patience = MAX_PATIENCE.min(Duration::from_secs(args.engine_timeout));
-    let outcome = within(patience, ADVICE, run(client, &args.bus.subjects, engine, model)).await;
+    let time_limit = MAX_TIMEOUT.min(Duration::from_secs(args.engine_timeout));
+    let outcome = within(time_limit, ADVICE, run(client, &args.bus.subjects, engine, model)).await;
     if let Some(finding) = report.need("job", outcome) {
         report.pass("job", finding);
     }

@@ -12,7 +12,7 @@ use super::{Report, within};
 use crate::engines::tokenizer_files;
 use crate::model::{ModelFlags, no_engine};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn check(
     flags: &ModelFlags,
@@ -25,7 +25,7 @@ pub async fn check(
             (files, _) => Ok(files),
         }
     };
-    let files = within(PATIENCE, "set --tokenizer to a folder", fetch).await;
+    let files = within(TIMEOUT, "set --tokenizer to a folder", fetch).await;
     if matches!(files, Ok(None)) {
         report.skip("tokenizer", "it needs an engine, or --tokenizer");
     }

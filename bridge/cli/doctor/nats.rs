@@ -9,7 +9,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use super::{Report, within};
 use crate::bus::{Bus, Unreachable};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const OLDEST_SERVER: [u32; 3] = [2, 9, 10];
 /// Below this, one token with its alternatives may not fit.
 const LEAST_PAYLOAD: usize = 8 << 10;
@@ -24,7 +24,7 @@ pub struct Connection {
 pub async fn check(bus: &Bus, report: &mut Report) -> Option<Connection> {
     let (sender, complaints) = unbounded_channel();
     let connect = bus.connect_and_hear(move |complaint| drop(sender.send(complaint)));
-    let client = match within(PATIENCE, "check --nats", connect).await {
+    let client = match within(TIMEOUT, "check --nats", connect).await {
         Err(error) if error.is::<Unreachable>() => {
             report.fail("NATS", format!("{error}: start nats-server there, or change --nats"));
             return None;

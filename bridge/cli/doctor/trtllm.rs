@@ -10,7 +10,7 @@ use inferry_text::Model;
 
 use super::{Report, within};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// Several of its cache's blocks.
 const SCORED_TOKENS: u32 = 200;
 /// The most of a prompt that it reads in one step, by default.
@@ -54,5 +54,5 @@ async fn call(
         trace: None,
     });
     let reading = async { Ok(steps.try_for_each(async |_| Ok(())).await?) };
-    within(PATIENCE, "see the engine's log", reading).await
+    within(TIMEOUT, "see the engine's log", reading).await
 }

@@ -7,7 +7,7 @@ use crate::terminal::{one_line, table};
 
 const NOBODY: &str = "No worker answers. Start one with `inferry worker`, or check --prefix and \
     this user's permissions.\n";
-const NO_DETAIL: &str = "Load, engines and errors need leave to publish on $SRV.STATS.inferry, in \
+const NO_DETAIL: &str = "Load, engines and errors need permission to publish on $SRV.STATS.inferry, in \
     the fleet's own account.\n";
 
 pub fn of(fleet: &Fleet) -> String {

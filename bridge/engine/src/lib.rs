@@ -17,7 +17,7 @@ mod router;
 mod split;
 
 use futures_util::stream::BoxStream;
-use inferry_affinity::Trail;
+use inferry_affinity::TokenHashes;
 use inferry_generation::{Generation, Step};
 
 pub use adapters::aborts_sent;
@@ -50,7 +50,7 @@ pub trait Engine: Send + Sync {
     fn pressure(&self) -> usize;
 
     /// How much of a prompt the best of its servers has cached. `None` unless they all tell.
-    fn cached_share(&self, prompt: &Trail) -> Option<f64>;
+    fn cached_share(&self, prompt: &TokenHashes) -> Option<f64>;
 
     fn servers(&self) -> Vec<Server>;
 

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use inferry_affinity::{Blocks, Offer, PrefixHashes, Seen, Trail};
+use inferry_affinity::{Blocks, Offer, PrefixHashes, Seen, TokenHashes};
 use inferry_proto::smg::kv_event::Data;
 use inferry_proto::smg::{EngineLoad, KvEventBatch};
 use tokio::time::{Instant, sleep};
@@ -46,7 +46,7 @@ struct State {
 pub(crate) struct Wanted {
     pub prefix: PrefixHashes,
     /// `None` if the engine makes other tokens of it, for its images.
-    pub trail: Option<Trail>,
+    pub token_hashes: Option<TokenHashes>,
 }
 
 impl State {
@@ -59,19 +59,23 @@ impl Rank {
     pub fn offer(&self, prompt: &Wanted) -> Offer {
         let (load, state) =
             (self.calls.load(Relaxed).saturating_add(self.pressure()), self.state());
-        let blocks = state.sure_blocks().zip(prompt.trail.as_ref());
-        let known = blocks.and_then(|(blocks, trail)| blocks.cached_tokens(trail));
+        let blocks = state.sure_blocks().zip(prompt.token_hashes.as_ref());
+        let known = blocks.and_then(|(blocks, token_hashes)| blocks.cached_tokens(token_hashes));
         state.seen.offer_knowing(&prompt.prefix, load, known)
     }
 
-    pub fn cached_share(&self, prompt: &Trail) -> Option<f64> {
+    pub fn cached_share(&self, prompt: &TokenHashes) -> Option<f64> {
         self.state().sure_blocks()?.cached_share(prompt)
     }
 
     pub fn expect(&self, prompt: &Wanted) {
         let state = &mut *self.state();
         state.seen.add(&prompt.prefix);
-        state.blocks.iter_mut().zip(&prompt.trail).for_each(|(blocks, trail)| blocks.expect(trail));
+        state
+            .blocks
+            .iter_mut()
+            .zip(&prompt.token_hashes)
+            .for_each(|(blocks, token_hashes)| blocks.expect(token_hashes));
     }
 
     /// How many calls busier it is than this worker's own calls show.

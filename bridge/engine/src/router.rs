@@ -17,7 +17,7 @@ use crate::member::Service;
 use crate::rank::{Rank, Wanted};
 use crate::roster::Members;
 use crate::{Engine, EngineError, Server, Steps, split};
-use inferry_affinity::{PrefixHasher, Trail, choose};
+use inferry_affinity::{PrefixHasher, TokenHashes, choose};
 
 /// SGLang reports a few tokens less than other engines for the same context.
 const CONTEXT_SLACK: usize = 16;
@@ -77,7 +77,7 @@ impl Engine for Router {
         services.filter_map(|it| it.ranks.iter().map(Rank::pressure).min()).min().unwrap_or(0)
     }
 
-    fn cached_share(&self, prompt: &Trail) -> Option<f64> {
+    fn cached_share(&self, prompt: &TokenHashes) -> Option<f64> {
         let members = self.members.borrow();
         let readers = members.iter().filter(|member| member.role != Role::Decode);
         let services = Vec::from_iter(readers.filter_map(|member| member.service()));
@@ -161,9 +161,9 @@ impl Pool {
     /// With no prefix where there is no choice of servers to read the prompt.
     fn wanted(&self, Generation { prompt, sampling, .. }: &Generation) -> Wanted {
         let readers = self.members.iter().filter(|member| member.role != Role::Decode);
-        let trail = sampling.images.is_empty().then(|| Trail::of(prompt));
+        let token_hashes = sampling.images.is_empty().then(|| TokenHashes::of(prompt));
         if readers.map(|it| it.service().map_or(1, |it| it.ranks.len())).sum::<usize>() <= 1 {
-            return Wanted { trail, ..Wanted::default() };
+            return Wanted { token_hashes, ..Wanted::default() };
         }
         let (mut hasher, mut written) = (PrefixHasher::default(), 0);
         for image in &sampling.images {
@@ -172,7 +172,7 @@ impl Pool {
             written = image.position;
         }
         hasher.write_ids(&prompt[written..]);
-        Wanted { prefix: hasher.finish(sampling.cache_key.as_deref()), trail }
+        Wanted { prefix: hasher.finish(sampling.cache_key.as_deref()), token_hashes }
     }
 
     fn candidates(

@@ -95,18 +95,18 @@ impl Gateway {
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        let patience = self.config.client_timeout;
+        let time_limit = self.config.client_timeout;
         let respond =
             |request| exchange::respond(Arc::clone(&self), request).map(Ok::<_, Infallible>);
         let outcome = {
             let mut connection = pin!(
                 http1::Builder::new()
                     .timer(TokioTimer::new())
-                    .header_read_timeout(patience)
+                    .header_read_timeout(time_limit)
                     .max_buf_size(BUFFER_BYTES)
                     .keep_alive(is_open.is_some())
                     .serve_connection(
-                        TokioIo::new(Socket::new(&mut stream, patience)),
+                        TokioIo::new(Socket::new(&mut stream, time_limit)),
                         service_fn(respond)
                     )
             );

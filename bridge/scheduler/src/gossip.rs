@@ -85,7 +85,7 @@ impl Scheduler {
         match self.peers.hear(message, self.config.fingerprint, self.now) {
             Heard::Stranger => {
                 self.send(message.from, Body::Status);
-                self.tell_windows(message.from);
+                self.send_windows(message.from);
             }
             Heard::Known => {}
             Heard::NoRoom => return false,

@@ -326,7 +326,7 @@ impl Scheduler {
                 Timer::Tick => self.on_tick(),
                 Timer::Gate(tenant) => _ = self.touch_gate(tenant),
                 Timer::Overlap(tenant, job) => _ = self.touch_gate(tenant).remove(&job),
-                Timer::Spent => self.tell_spent(),
+                Timer::Spent => self.send_spent(),
                 Timer::Placeholder(job) if self.slots.is_placeholder(job) => self.on_end(job),
                 Timer::Placeholder(_) => {}
             }

@@ -111,7 +111,7 @@ impl Scheduler {
         true
     }
 
-    pub(crate) fn tell_spent(&mut self) {
+    pub(crate) fn send_spent(&mut self) {
         self.quota.next_news = self.now + NEWS_PAUSE * small(self.peers.len());
         for tokens in
             Vec::from_iter(std::mem::take(&mut self.quota.untold)).chunks(MAX_TENANTS_IN_MESSAGE)
@@ -122,7 +122,7 @@ impl Scheduler {
 
     /// So that a new worker is no new quota. Of each tenant a few peers tell it, since some of them
     /// may have gone.
-    pub(crate) fn tell_windows(&mut self, stranger: PeerId) {
+    pub(crate) fn send_windows(&mut self, stranger: PeerId) {
         for (&tenant, Window { steps, debt }) in &self.quota.windows {
             let rank = |id: PeerId| mix(id.0 ^ tenant.0);
             let others = self.peers.iter().filter(|(id, _)| *id != stranger);

@@ -20,7 +20,7 @@ use crate::Metrics;
 /// One more ends the oldest, so that idle connections can't keep a probe out.
 const MAX_CONNECTIONS: usize = 64;
 /// For a connection's one request and its answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(250);
 
@@ -58,7 +58,7 @@ impl Monitor {
                 continue;
             };
             while tasks.try_join_next().is_some() {}
-            open.push(tasks.spawn(timeout(PATIENCE, Arc::clone(&self).converse(stream))));
+            open.push(tasks.spawn(timeout(TIMEOUT, Arc::clone(&self).converse(stream))));
             open.retain(|task| !task.is_finished());
             if open.len() > MAX_CONNECTIONS {
                 open.remove(0).abort();

@@ -78,14 +78,15 @@ impl View<'_> {
 }
 
 impl Upload {
-    fn form(&self, body: Incoming, boundary: String, patience: Duration) -> Multipart<'static> {
+    fn form(&self, body: Incoming, boundary: String, time_limit: Duration) -> Multipart<'static> {
         let pieces = stream::try_unfold(
             (body, Arc::clone(&self.allowance)),
             move |(mut body, left)| async move {
                 // The parser would else read on for as long as anything is there, and would take a
                 // body that comes all at once for one that is cut.
                 tokio::task::yield_now().await;
-                let Some(frame) = timeout(patience, body.frame()).await.map_err(|_| too_slow())?
+                let Some(frame) =
+                    timeout(time_limit, body.frame()).await.map_err(|_| too_slow())?
                 else {
                     return Ok(None);
                 };

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::messages::ROLES;
 use super::parts;
-use super::probe::{IDS, NAMES, QUESTION, TEXT, THOUGHT, call, calling, say};
+use super::probe::{IDS, NAMES, QUESTION, TEXT, THOUGHT, call, calling, chat_turn};
 
 /// The names under which templates look for earlier reasoning.
 pub(super) const REASONING_KEYS: [&str; 4] =
@@ -69,7 +69,7 @@ impl TemplateFeatures {
             }
             turn
         };
-        let answered = [say("user", QUESTION), say("assistant", TEXT)];
+        let answered = [chat_turn("user", QUESTION), chat_turn("assistant", TEXT)];
         let needs_reasoning = render(answered.to_vec()).is_none()
             && render(answered.map(with_reasoning).to_vec()).is_some();
         let render: Render = &|turns| match needs_reasoning {
@@ -88,7 +88,7 @@ impl TemplateFeatures {
     fn find_roles(&mut self, mentions_developer: bool, render: Render) {
         let places = |roles: &[&str]| {
             let text = |at| format!("Probed_turn_{at}");
-            let turns = roles.iter().enumerate().map(|(at, role)| say(role, text(at)));
+            let turns = roles.iter().enumerate().map(|(at, role)| chat_turn(role, text(at)));
             let prompt = render(turns.collect())?;
             let places = Vec::from_iter((0..roles.len()).map(|at| prompt.find(&text(at))));
             let is_shown = |(role, place): (&&str, &Option<_>)| {
@@ -118,7 +118,7 @@ impl TemplateFeatures {
 
     fn find_calls(&mut self, render: Render) {
         let after_question = |turns: &[Value]| {
-            let prompt = render([&[say("user", QUESTION)], turns].concat())?;
+            let prompt = render([&[chat_turn("user", QUESTION)], turns].concat())?;
             Some(prompt.rsplit_once(QUESTION)?.1.to_owned())
         };
         let has_all = |turn: &String, count| VALUES[..count].iter().all(|it| turn.contains(it));
@@ -172,7 +172,7 @@ impl TemplateFeatures {
         let [one, two] = texts.map(parts::text);
         for role in ROLES {
             let chat = |content: Value| {
-                let (user, mut message) = (say("user", QUESTION), say(role, content));
+                let (user, mut message) = (chat_turn("user", QUESTION), chat_turn(role, content));
                 message["tool_call_id"] = IDS[0].into();
                 render(match role {
                     "user" => vec![message],

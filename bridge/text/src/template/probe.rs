@@ -26,7 +26,7 @@ pub(crate) fn tool(name: &str) -> Value {
     json!({"type": "function", "function": function})
 }
 
-pub(super) fn say(role: &str, content: impl Into<Value>) -> Value {
+pub(super) fn chat_turn(role: &str, content: impl Into<Value>) -> Value {
     json!({"role": role, "content": content.into()})
 }
 
@@ -37,7 +37,7 @@ pub(crate) fn call(id: &str, name: &str, arguments: Value) -> Value {
 }
 
 pub(crate) fn calling(content: Value, calls: impl IntoIterator<Item = Value>) -> Value {
-    let (mut turn, calls) = (say("assistant", content), Vec::from_iter(calls));
+    let (mut turn, calls) = (chat_turn("assistant", content), Vec::from_iter(calls));
     if !calls.is_empty() {
         turn["tool_calls"] = calls.into();
     }

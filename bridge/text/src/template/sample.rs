@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 use super::bounds::{SAMPLE_FUEL, is_runaway};
 use super::effort::Efforts;
 use super::features::TemplateFeatures;
-use super::probe::{self, NAMES, QUESTION, TEXT, say};
+use super::probe::{self, NAMES, QUESTION, TEXT, chat_turn};
 use super::{ChatTemplate, Context, cause, messages, parts};
 use crate::validate::Warnings;
 
@@ -27,7 +27,7 @@ pub(super) struct Sampling {
 impl ChatTemplate {
     pub(super) fn find_features(&mut self) {
         self.environment.set_fuel(Some(SAMPLE_FUEL));
-        let question = || vec![say("user", QUESTION)];
+        let question = || vec![chat_turn("user", QUESTION)];
         let shows_question = |template: &Self| {
             template.try_sample(question(), |_| {}).is_ok_and(|prompt| prompt.contains(QUESTION))
         };
@@ -56,14 +56,16 @@ impl ChatTemplate {
     /// All that follows a user's words: the assistant's `turn`, or else the opening of one.
     pub fn sample(&self, turn: Option<Json>, thinks: Option<bool>) -> Option<String> {
         let render = |turn: Option<Json>, opens_turn: bool| {
-            let prompt =
-                self.fitted_sample([say("user", QUESTION)].into_iter().chain(turn), |context| {
+            let prompt = self.fitted_sample(
+                [chat_turn("user", QUESTION)].into_iter().chain(turn),
+                |context| {
                     context.insert("add_generation_prompt", opens_turn.into());
                     if let Some(thinks) = thinks {
                         self.efforts.switch(thinks, context);
                         self.efforts.apply(if thinks { "high" } else { "none" }, context);
                     }
-                })?;
+                },
+            )?;
             Some(prompt.rsplit_once(QUESTION)?.1.to_owned())
         };
         let opening = render(None, true);
@@ -78,7 +80,7 @@ impl ChatTemplate {
 
     /// A chat with each role, whose added tokens are those that open and close turns.
     pub fn plain_sample(&self) -> String {
-        let turns = ["system", "user", "assistant", "user"].map(|role| say(role, TEXT));
+        let turns = ["system", "user", "assistant", "user"].map(|role| chat_turn(role, TEXT));
         let plain = [("tools", Value::from(())), ("add_generation_prompt", true.into())];
         self.fitted_sample(turns, |context| context.extend(plain)).unwrap_or_default()
     }
@@ -86,7 +88,8 @@ impl ChatTemplate {
     /// A user's turn with an image, and the same without it.
     pub fn image_samples(&self) -> Option<[String; 2]> {
         self.features.roles_with_images.contains(&"user").then_some(())?;
-        let render = |parts: Vec<Json>| self.try_sample(vec![say("user", parts)], |_| {}).ok();
+        let render =
+            |parts: Vec<Json>| self.try_sample(vec![chat_turn("user", parts)], |_| {}).ok();
         let (image, text) = (parts::image((0, 0)), parts::text(QUESTION));
         Some([render(vec![image, text.clone()])?, render(vec![text])?])
     }

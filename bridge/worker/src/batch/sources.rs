@@ -25,7 +25,7 @@ const LEAST_LIST_PAUSE: Duration = Duration::from_millis(50);
 const EMPTY_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_SLEEP: Duration = Duration::from_secs(600);
 /// A scrape waits for it.
-const BACKLOG_PATIENCE: Duration = Duration::from_secs(2);
+const BACKLOG_TIMEOUT: Duration = Duration::from_secs(2);
 const CHECKS_AT_ONCE: usize = 16;
 
 /// A batch, and which of the model's names its rows ask for.
@@ -108,7 +108,7 @@ impl Sources {
         let counts = awake.into_iter().map(|source| async move { source.queue.rows_left().await });
         let counts = stream::iter(Vec::from_iter(counts)).buffer_unordered(CHECKS_AT_ONCE);
         let sum = counts.try_fold(0, |sum, rows| std::future::ready(Ok(rows.saturating_add(sum))));
-        timeout(BACKLOG_PATIENCE, sum).await.ok()?.ok()
+        timeout(BACKLOG_TIMEOUT, sum).await.ok()?.ok()
     }
 
     /// The tenant's batch with the fewest rows here. So its batches share its slots evenly, however

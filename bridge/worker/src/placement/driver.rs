@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_nats::{StatusCode, Subject, SubscribeError, Subscriber};
 use futures_util::StreamExt;
-use inferry_affinity::{PrefixHashes, Trail};
+use inferry_affinity::{PrefixHashes, TokenHashes};
 use inferry_engine::Engine;
 use inferry_scheduler::message::{Message, PeerId};
 use inferry_scheduler::{Action, Event, Flow, Holdings, JobId, Rules, Scheduler};
@@ -27,8 +27,8 @@ const CHECK_ENGINE_EVERY: Duration = Duration::from_millis(100);
 pub(super) enum Command {
     /// The verdicts on this job go here.
     Open(JobId, mpsc::UnboundedSender<Verdict>),
-    Tell(Box<Event>),
-    Watch(Box<(PrefixHashes, Trail)>),
+    Event(Box<Event>),
+    Watch(Box<(PrefixHashes, TokenHashes)>),
 }
 
 pub(super) struct Driver {
@@ -148,7 +148,7 @@ impl Driver {
         match command {
             Command::Open(job, verdicts) => drop(self.jobs.insert(job, verdicts)),
             Command::Watch(prompt) => self.evictions.watch(prompt.0, prompt.1),
-            Command::Tell(event) => {
+            Command::Event(event) => {
                 if let Event::Ended(job) = *event {
                     self.jobs.remove(&job);
                 }

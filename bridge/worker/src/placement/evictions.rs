@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use inferry_affinity::{PrefixHashes, Trail};
+use inferry_affinity::{PrefixHashes, TokenHashes};
 use inferry_engine::Engine;
 use inferry_scheduler::Event;
 
@@ -15,14 +15,14 @@ const MAX_IN_LOOK: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Evictions {
-    prompts: VecDeque<(PrefixHashes, Trail)>,
+    prompts: VecDeque<(PrefixHashes, TokenHashes)>,
     hashes: usize,
 }
 
 impl Evictions {
-    pub fn watch(&mut self, prefix: PrefixHashes, trail: Trail) {
-        self.hashes += size(&prefix, &trail);
-        self.prompts.push_back((prefix, trail));
+    pub fn watch(&mut self, prefix: PrefixHashes, token_hashes: TokenHashes) {
+        self.hashes += size(&prefix, &token_hashes);
+        self.prompts.push_back((prefix, token_hashes));
         while self.hashes > MAX_HASHES {
             self.next();
         }
@@ -31,11 +31,12 @@ impl Evictions {
     pub fn look(&mut self, engine: &dyn Engine) -> Vec<Event> {
         let (mut dropped, mut kept) = (Vec::new(), 0);
         for _ in 0..self.prompts.len().min(MAX_IN_LOOK) {
-            let Some((prefix, trail)) = self.prompts.front().filter(|_| kept < MAX_KEPT_IN_LOOK)
+            let Some((prefix, token_hashes)) =
+                self.prompts.front().filter(|_| kept < MAX_KEPT_IN_LOOK)
             else {
                 break;
             };
-            match engine.cached_share(trail) {
+            match engine.cached_share(token_hashes) {
                 Some(1.0..) => {
                     kept += 1;
                     self.prompts.rotate_left(1);
@@ -52,12 +53,12 @@ impl Evictions {
     }
 
     fn next(&mut self) -> Option<PrefixHashes> {
-        let (prefix, trail) = self.prompts.pop_front()?;
-        self.hashes -= size(&prefix, &trail);
+        let (prefix, token_hashes) = self.prompts.pop_front()?;
+        self.hashes -= size(&prefix, &token_hashes);
         Some(prefix)
     }
 }
 
-fn size(prefix: &PrefixHashes, trail: &Trail) -> usize {
-    16 + prefix.marks.len() + trail.hashes()
+fn size(prefix: &PrefixHashes, token_hashes: &TokenHashes) -> usize {
+    16 + prefix.marks.len() + token_hashes.hashes()
 }

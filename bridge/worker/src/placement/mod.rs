@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_nats::SubscribeError;
-use inferry_affinity::{PrefixHashes, Trail};
+use inferry_affinity::{PrefixHashes, TokenHashes};
 use inferry_engine::Engine;
 use inferry_scheduler::message::{Message, PeerId};
 use inferry_scheduler::{Event, Flow, GivesWay, Holdings, JobId, Refusal, TenantId, Ticket};
@@ -85,26 +85,26 @@ impl Placement {
     /// Waits for a slot for a row that is still to be fetched, and then enters it.
     pub async fn slot_for_row(&self, tenant: &Tenant) -> Result<Place, JobError> {
         let place = self.open();
-        tell(&self.commands, Event::RowWaits(place.id, tenant_id(tenant.as_str())));
+        send_event(&self.commands, Event::RowWaits(place.id, tenant_id(tenant.as_str())));
         place.into_slot().await
     }
 
     /// An engine has read this prompt.
     pub fn watch_cached(&self, prefix: PrefixHashes, ids: &[u32]) {
-        let _ = self.commands.send(Command::Watch(Box::new((prefix, Trail::of(ids)))));
+        let _ = self.commands.send(Command::Watch(Box::new((prefix, TokenHashes::of(ids)))));
     }
 
     pub fn spent(&self, tenant: &Tenant, tokens: u64) {
-        tell(&self.commands, Event::Spent(tenant_id(tenant.as_str()), tokens));
+        send_event(&self.commands, Event::Spent(tenant_id(tenant.as_str()), tokens));
     }
 
     /// How long a live job had its slot, and its tokens, unless it ran out of time.
     pub fn measured(&self, time: Duration, tokens: Option<u64>) {
-        tell(&self.commands, Event::Measured { time, tokens });
+        send_event(&self.commands, Event::Measured { time, tokens });
     }
 
     pub fn drain(&self) {
-        tell(&self.commands, Event::Drain);
+        send_event(&self.commands, Event::Drain);
     }
 
     pub fn holdings(&self) -> Holdings {
@@ -123,12 +123,12 @@ impl Placement {
 impl Place {
     /// For a job that a peer has sent with this message. Returns whether it is this worker's now.
     pub async fn offer(&mut self, message: Message) -> bool {
-        tell(&self.commands, Event::Offered(self.id, message));
+        send_event(&self.commands, Event::Offered(self.id, message));
         matches!(self.verdicts.recv().await, Some(Verdict::Accept))
     }
 
     pub fn enter(&self, ticket: Ticket) {
-        tell(&self.commands, Event::Arrived(self.id, ticket));
+        send_event(&self.commands, Event::Arrived(self.id, ticket));
     }
 
     /// A refusal is an error.
@@ -142,7 +142,7 @@ impl Place {
 
     /// For a spare-capacity call that can't just pause.
     pub fn set_gives_way(&self, gives_way: GivesWay) {
-        tell(&self.commands, Event::Began(self.id, gives_way));
+        send_event(&self.commands, Event::Began(self.id, gives_way));
     }
 
     /// Resolves when a live job wants this slot, or the worker has stopped.
@@ -157,7 +157,7 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        tell(&self.commands, Event::Ended(self.id));
+        send_event(&self.commands, Event::Ended(self.id));
     }
 }
 
@@ -165,8 +165,8 @@ pub(crate) fn tenant_id(name: &str) -> TenantId {
     TenantId(inferry_affinity::hash(&[name.as_bytes()]))
 }
 
-fn tell(commands: &mpsc::UnboundedSender<Command>, event: Event) {
-    let _ = commands.send(Command::Tell(Box::new(event)));
+fn send_event(commands: &mpsc::UnboundedSender<Command>, event: Event) {
+    let _ = commands.send(Command::Event(Box::new(event)));
 }
 
 fn refused(refusal: Refusal) -> JobError {

@@ -9,8 +9,8 @@ from ._bus import Bus, Inbox, checked_subject, is_no_responders
 from ._decode import decode
 from ._error import Error, Lost, NoResponders, lost, no_responders
 from ._frames import Done, Frame, Ping, Start
-from ._patience import Patience
 from ._request import Request
+from ._retries import Retries
 
 SILENCE = 3.0
 REPLAY_WAIT = 1.0
@@ -25,9 +25,9 @@ MAX_FRUITLESS_REPLAYS = 3
 
 class Attempt:
     def __init__(
-        self, bus: Bus, request: Request, patience: Patience, backlog: Backlog, pass_on: Callable[[Frame, int], None]
+        self, bus: Bus, request: Request, retries: Retries, backlog: Backlog, pass_on: Callable[[Frame, int], None]
     ) -> None:
-        self._bus, self._request, self._patience = bus, request, patience
+        self._bus, self._request, self._retries = bus, request, retries
         self._backlog, self._pass_on = backlog, pass_on
         self._renew_every = min(RENEW_EVERY, (request.seconds("lease_ms") or SILENCE) / 3)
         self._is_answered = False  # The current inbox has had something from the worker.
@@ -48,7 +48,7 @@ class Attempt:
                 if not self._backlog.has_room.is_set():
                     self.has_stalled = True
                     await self._backlog.has_room.wait()
-                    self._patience.note_sign_of_life()
+                    self._retries.note_sign_of_life()
                 if not self.control or fruitless == MAX_FRUITLESS_REPLAYS or self._backlog.is_closed:
                     raise loss
                 before = self.seq
@@ -56,7 +56,7 @@ class Attempt:
                 fruitless = fruitless + 1 if self.seq == before else 0
         finally:
             if not self._is_done:
-                await self._bus.tell(self.control, "cancel")
+                await self._bus.send_control(self.control, "cancel")
 
     async def _replay(self, loss: Lost, wait: float) -> Lost | None:
         """Reads on from a fresh inbox. Raises `loss` if the worker is gone, or no longer has the frames."""
@@ -69,12 +69,12 @@ class Attempt:
                 if self._is_answered or not outcome:
                     return outcome
                 is_silent = True
-                self._patience.excuse(wait - REPLAY_WAIT)
+                self._retries.excuse(wait - REPLAY_WAIT)
             except NoResponders:
                 pass
             except Error as error:
                 raise (loss if error.code == 410 else error) from None
-            if not (self._bus.is_unsettled() and self._patience.left()):
+            if not (self._bus.is_unsettled() and self._retries.left()):
                 self.is_unanswered = is_silent
                 raise loss
             wait = REPLAY_WAIT
@@ -109,7 +109,7 @@ class Attempt:
                 ):
                     renewal, unrenewed = now + self._renew_every, 0
                     self._bus.is_unsettled()  # Dates a reconnect while it is fresh.
-                    await self._bus.tell(self.control, "renew")
+                    await self._bus.send_control(self.control, "renew")
             return None
         except Lost as loss:
             return loss
@@ -131,7 +131,7 @@ class Attempt:
             raise lost(f"the answer's frames are lost from seq {self.seq}")
         if isinstance(frame, Error):
             raise frame
-        self._patience.note_sign_of_life()
+        self._retries.note_sign_of_life()
         if seq == self.seq and not isinstance(frame, Ping):
             self.seq += 1
             self._is_done = isinstance(frame, Done)

@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 
 from ._decode import decode
 from ._error import Error, bad_reply, lost, no_responders
-from ._patience import Patience
+from ._retries import Retries
 
 # Even where the server allows more: a link further on may not, and would be cut.
 MAX_PAYLOAD = 1 << 20
@@ -59,9 +59,9 @@ def checked_subject(subject: str) -> str:
 
 
 class Bus:
-    def __init__(self, connection: Connection, patience: Patience) -> None:
+    def __init__(self, connection: Connection, retries: Retries) -> None:
         self._nats = connection
-        self._patience = patience
+        self._retries = retries
         self._reconnects = connection.stats["reconnects"]
         self._settled_at = 0.0
 
@@ -75,11 +75,11 @@ class Bus:
         while not self._nats.is_connected:
             if self._nats.is_closed:
                 raise Error(503, "worker_unavailable", "the NATS connection is closed")
-            if not self._patience.left():
+            if not self._retries.left():
                 raise lost("no NATS server can be reached")
             await asyncio.sleep(0.05)
 
-    async def tell(self, control: str, op: str) -> None:
+    async def send_control(self, control: str, op: str) -> None:
         """Whatever is lost here is made up for by the next one, or by the lease."""
         if control and self._nats.is_connected:
             with suppress(nats.errors.Error, OSError):

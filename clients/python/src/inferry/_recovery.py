@@ -11,8 +11,8 @@ from ._backlog import Backlog
 from ._bus import SUBJECT, Bus
 from ._error import Error, NoResponders, lost, no_responders, too_late
 from ._frames import Frame
-from ._patience import Patience
 from ._request import Request
+from ._retries import Retries
 from ._seen import Seen
 
 # Attempts in a row that may start and bring nothing. The job may be what kills them.
@@ -31,7 +31,7 @@ class Recovery:
         self, connection: Connection, request: Request, retry_for: float, served: dict[str, float], is_folded: bool
     ) -> None:
         self._connection, self._request, self._served, self._is_folded = connection, request, served, is_folded
-        self._patience = Patience(retry_for)
+        self._retries = Retries(retry_for)
         self._seen = Seen(request.attempt.get("resume"))
         self._backlog = Backlog()
         self._attempt: Attempt | None = None
@@ -74,8 +74,8 @@ class Recovery:
         try:
             if not self._request.model or not SUBJECT.fullmatch(self._request.subject):
                 raise no_responders(self._request.subject)
-            self._patience.reset()
-            bus = Bus(self._connection, self._patience)
+            self._retries.reset()
+            bus = Bus(self._connection, self._retries)
             while not self._backlog.is_closed:
                 await bus.connected()
                 if self._deadline and self._attempt:
@@ -83,9 +83,9 @@ class Recovery:
                         raise too_late()
                     self._request.attempt["timeout_ms"] = max(1, int(left * 1000))
                 best = self._seen.best
-                self._attempt = attempt = Attempt(bus, self._request, self._patience, self._backlog, self._pass_on)
+                self._attempt = attempt = Attempt(bus, self._request, self._retries, self._backlog, self._pass_on)
                 try:
-                    await attempt.run(max(REPLAY_WAIT, min(self._replay_wait, self._patience.left() / 4)))
+                    await attempt.run(max(REPLAY_WAIT, min(self._replay_wait, self._retries.left() / 4)))
                 except Error as error:
                     self._note_failure(attempt, error, self._seen.best > best)
                     await asyncio.sleep(self._prepare_retry(error, bus.is_unsettled()))
@@ -106,7 +106,7 @@ class Recovery:
             self._request.attempt |= {"job_id": frame.id, "fingerprint": frame.fingerprint}
             self._served[self._request.model] = monotonic()
         if frame.type == "start" or self._seen.best > best:
-            self._patience.reset()
+            self._retries.reset()
         self._backlog.put(frame, size)
 
     def _note_failure(self, attempt: Attempt, error: Error, made_progress: bool) -> None:
@@ -140,7 +140,7 @@ class Recovery:
             # A second one is no accident, and sampling past each would hide a wrong tokenizer.
             may_pass, self._met_bad_token = may_pass and not self._met_bad_token, True
         asked = min(error.retry_after_ms or 0, 1 << 53) / 1000
-        pause = self._patience.pause(asked)
+        pause = self._retries.pause(asked)
         if not may_pass or pause is None or self._strikes >= MAX_STRIKES:
             raise error
         if asked and self._deadline and monotonic() + pause >= self._deadline:

@@ -8,7 +8,7 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.02, 0.5
 MAX_REFILLS = 3
 
 
-class Patience:
+class Retries:
     def __init__(self, limit: float) -> None:
         self._limit = limit
         self.reset()
