@@ -108,7 +108,7 @@ func (a *attempt) read(ctx context.Context, in *inbox, wait time.Duration) *Erro
 			a.sendControl(a.control, "renew")
 		case <-silence.C:
 			if time.Since(heard) >= wait {
-				return lost(silent)
+				return in.silence()
 			}
 			silence.Reset(wait - time.Since(heard))
 		case message := <-in.messages:

@@ -3,6 +3,7 @@ package inferry
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"math"
 	"regexp"
 	"strings"
@@ -12,7 +13,10 @@ import (
 	"github.com/nats-io/nats.go"
 )
 
+const maxJobBytes = 32 << 20
+
 var validPrefix = regexp.MustCompile(`^[\w-]+(\.[\w-]+)*$`)
+var printable = regexp.MustCompile(`^[\t -~]+$`)
 
 // call is one job, through all its attempts.
 type call struct {
@@ -44,7 +48,8 @@ func (c *Client) newCall(ctx context.Context, kind, model string, job Job) *call
 	it.seen.choices, it.retries = map[uint32]*resumed{}, newRetries(c.RetryLimit)
 	trace, _ := ctx.Value(traceKey{}).([2]string)
 	for name, value := range map[string]string{"traceparent": trace[0], "tracestate": trace[1], "Inferry-Tenant": c.Tenant} {
-		if value != "" {
+		// A trace often comes from outside, and one that a header can't carry should not fail the job.
+		if value != "" && (name == "Inferry-Tenant" || len(value) <= 1024 && printable.MatchString(value)) {
 			it.header.Set(name, value)
 		}
 	}
@@ -63,7 +68,8 @@ func (c *Client) newCall(ctx context.Context, kind, model string, job Job) *call
 
 func (c *call) setBody(job Job) *Error {
 	c.body = map[string]any{}
-	var timeoutMs, leaseMs int64
+	var timeoutMs, size int64
+	var leaseMs *int64
 	var resume []resumed
 	own := map[string]any{"timeout_ms": &timeoutMs, "lease_ms": &leaseMs, "resume": &resume}
 	for name, value := range job {
@@ -77,6 +83,10 @@ func (c *call) setBody(job Job) *Error {
 			return refusal
 		}
 		c.body[name] = json.RawMessage(data)
+		size += int64(len(name) + len(data))
+	}
+	if size > maxJobBytes {
+		return &Error{Code: 413, Kind: "too_large", Message: fmt.Sprintf("the job has %d bytes, of %d allowed", size, maxJobBytes)}
 	}
 	// The subject names the model, and a server may map that to another's.
 	delete(c.body, "model")
@@ -84,8 +94,8 @@ func (c *call) setBody(job Job) *Error {
 	if timeoutMs > 0 && timeoutMs <= math.MaxUint32 {
 		c.deadline = time.Now().Add(time.Duration(timeoutMs) * time.Millisecond)
 	}
-	if c.hasOwnLease = leaseMs != 0; c.hasOwnLease {
-		c.lease = time.Duration(greater(1, lesser(leaseMs, 5000))) * time.Millisecond
+	if c.hasOwnLease = leaseMs != nil; c.hasOwnLease && *leaseMs > 0 {
+		c.lease = time.Duration(lesser(*leaseMs, 5000)) * time.Millisecond
 	}
 	for i := range resume {
 		resume[i].isBegun, c.seen.choices[resume[i].Index] = true, &resume[i]

@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"net"
+	"strings"
 
 	"github.com/nats-io/nats.go"
 )
 
 // inbox gets the answers to one message.
 type inbox struct {
+	conn         *nats.Conn
 	subscription *nats.Subscription
 	messages     chan *nats.Msg
 	closed       chan struct{}
@@ -17,7 +19,7 @@ type inbox struct {
 
 // request publishes one message, with a fresh inbox as its reply subject.
 func (c *Client) request(subject string, header nats.Header, body []byte) (*inbox, *Error) {
-	in := &inbox{messages: make(chan *nats.Msg), closed: make(chan struct{})}
+	in := &inbox{conn: c.conn, messages: make(chan *nats.Msg), closed: make(chan struct{})}
 	reply := c.conn.NewInbox()
 	var err error
 	in.subscription, err = c.conn.Subscribe(reply, func(message *nats.Msg) {
@@ -42,7 +44,7 @@ func (in *inbox) first(ctx context.Context) (*nats.Msg, *Frame, *Error) {
 	for {
 		select {
 		case <-ctx.Done():
-			return nil, nil, lost(silent)
+			return nil, nil, in.silence()
 		case message := <-in.messages:
 			if len(message.Data) == 0 {
 				return message, nil, nil
@@ -51,6 +53,17 @@ func (in *inbox) first(ctx context.Context) (*nats.Msg, *Frame, *Error) {
 			}
 		}
 	}
+}
+
+// silence says why nothing has come. A refused subscription shows only as the connection's last error.
+func (in *inbox) silence() *Error {
+	if err := in.conn.LastError(); err != nil {
+		text := strings.ToLower(err.Error())
+		if strings.Contains(text, "permissions violation") && strings.Contains(text, strings.ToLower(in.subscription.Subject)) {
+			return unavailable(err.Error(), false)
+		}
+	}
+	return lost(silent)
 }
 
 func (in *inbox) close() {

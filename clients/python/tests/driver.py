@@ -16,6 +16,12 @@ def show(line: dict[str, Any]) -> None:
     print(json.dumps(line), flush=True)
 
 
+async def pending_read(frames: inferry.Stream) -> asyncio.Future[inferry.Frame | None]:
+    read = asyncio.ensure_future(anext(frames, None))
+    await asyncio.sleep(0)
+    return read
+
+
 async def run(client: inferry.Client, call: dict[str, Any]) -> None:
     whole, stream = {
         "chat": (client.chat, client.stream_chat),
@@ -26,11 +32,17 @@ async def run(client: inferry.Client, call: dict[str, Any]) -> None:
     if call.get("whole"):
         show({"type": "result", **asdict(await whole(call["model"], **job))})
         return
-    count = 0
-    async for frame in stream(call["model"], **job):
+    count, frames = 0, stream(call["model"], **job)
+    if call.get("impatient"):
+        (await pending_read(frames)).cancel()
+    async for frame in frames:
         show(asdict(frame))
         count += 1
         if count == call.get("leave_after"):
+            if call.get("impatient"):
+                read = await pending_read(frames)
+                await frames.aclose()
+                assert await read is None
             break
         if count == 1 and "pause_ms" in call:
             await asyncio.sleep(call["pause_ms"] / 1000)

@@ -8,6 +8,20 @@ const RENEW_EVERY_MS = 1000;
 
 const utf8 = new TextEncoder();
 
+function write(fields: Job): string {
+  let param: string | undefined;
+  try {
+    return JSON.stringify(fields, function (this: unknown, name, value) {
+      if (this === fields) param = name;
+      // JSON would turn it into null, which a worker reads as unset.
+      if (typeof value === "number" && !Number.isFinite(value)) throw new RangeError("a number must be finite");
+      return value;
+    });
+  } catch (error) {
+    throw new InferryError(400, "invalid_job", `${param}: ${(error as Error).message}`, { param });
+  }
+}
+
 /** A job's JSON, written once, and the few fields that differ for each attempt. */
 export class Body {
   readonly varying: Job;
@@ -17,17 +31,11 @@ export class Body {
   #leaseMs = LEASE_MS;
 
   constructor(job: Job) {
-    for (const [param, value] of Object.entries(job)) {
-      // JSON would turn it into null, which a worker reads as unset.
-      if (typeof value === "number" && !Number.isFinite(value)) {
-        throw new InferryError(400, "invalid_job", `${param}: must be a finite number`, { param });
-      }
-    }
     // The subject names the model, and a server may map that to another.
     const { model: _model, stream: _stream, lease_ms, timeout_ms, job_id, fingerprint, resume, ...fixed } = job;
-    this.varying = { timeout_ms, job_id, fingerprint, resume };
-    this.#ownLease = lease_ms;
-    this.#fixed = utf8.encode(`,${JSON.stringify({ stream: true, ...fixed }).slice(1)}`);
+    this.varying = JSON.parse(write({ timeout_ms, job_id, fingerprint, resume }));
+    this.#ownLease = JSON.parse(write({ lease_ms })).lease_ms;
+    this.#fixed = utf8.encode(`,${write({ stream: true, ...fixed }).slice(1)}`);
     if (this.#fixed.length > MAX_BYTES) {
       throw new InferryError(413, "too_large", `the job has ${this.#fixed.length} bytes, of ${MAX_BYTES} allowed`);
     }

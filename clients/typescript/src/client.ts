@@ -69,17 +69,20 @@ export class Client {
     return fold.answer;
   }
 
-  async *#stream(kind: Kind, model: string, job: Job, options: CallOptions): Frames {
+  /** No generator itself, so that the job is copied at the call. */
+  #stream(kind: Kind, model: string, job: Job, options: CallOptions): Frames {
     const backlog = new Backlog();
     const recovery = new Recovery(this.#call(kind, model, options), job, backlog);
-    const running = recovery.run(options.signal);
-    try {
-      yield* backlog.read(running, options.signal);
-    } finally {
-      recovery.stop();
-      // So that the cancel is published before the caller can close its connection.
-      await running.catch(() => {});
+    const frames = read(recovery, backlog, options.signal);
+    // A generator would put these behind a `next` that is waiting.
+    for (const name of ["return", "throw"] as const) {
+      const leave = frames[name].bind(frames);
+      frames[name] = (value: undefined) => {
+        recovery.stop(LEFT);
+        return leave(value);
+      };
     }
+    return frames;
   }
 
   #call(kind: Kind, model: string, { traceparent, tracestate }: CallOptions): Call {
@@ -89,6 +92,21 @@ export class Client {
       if (value && /^[\t -~]{1,1024}$/.test(value)) headers[name] = value;
     }
     return { ...this.#shared, kind, model, headers };
+  }
+}
+
+const LEFT = Symbol("the reader has left");
+
+async function* read(recovery: Recovery, backlog: Backlog, signal?: AbortSignal): Frames {
+  const running = recovery.run(signal);
+  try {
+    yield* backlog.read(running, signal);
+  } catch (error) {
+    if (error !== LEFT) throw error;
+  } finally {
+    recovery.stop();
+    // So that the cancel is published before the caller can close its connection.
+    await running.catch(() => {});
   }
 }
 

@@ -35,11 +35,12 @@ export class Recovery {
   readonly body: Body;
   readonly #stop = new AbortController();
   readonly signal = this.#stop.signal;
-  retries: Retries;
+  /** Set by `run`, since a stream may be read long after its call. */
+  retries!: Retries;
   /** How often a worker that ran the job was taken for dead, on its silence alone. */
   workersGivenUp = 0;
   readonly #seen: Seen;
-  readonly #deadline: number = Infinity;
+  #deadline = Infinity;
   #model: string;
   #strikes = 0;
   #isFresh = true;
@@ -53,18 +54,18 @@ export class Recovery {
     job: Job,
     readonly reader: Reader,
   ) {
-    // Any other value goes to the worker as it is, to be refused there.
-    const timeout = job.timeout_ms ?? 0;
-    if (Number.isInteger(timeout) && timeout > 0) this.#deadline = performance.now() + timeout;
     this.bus = call.bus;
     this.body = new Body(job);
-    this.retries = new Retries(call.retryForMs);
-    this.#seen = new Seen(job.resume);
+    this.#seen = new Seen(this.body.varying.resume);
     this.#model = call.model;
   }
 
   async run(signal?: AbortSignal): Promise<void> {
     signal?.throwIfAborted();
+    this.retries = new Retries(this.call.retryForMs);
+    // Any other value goes to the worker as it is, to be refused there.
+    const timeout = this.body.varying.timeout_ms ?? 0;
+    if (Number.isInteger(timeout) && timeout > 0) this.#deadline = performance.now() + timeout;
     const abort = () => this.stop(signal?.reason);
     signal?.addEventListener("abort", abort);
     const limit = this.#deadline - performance.now() + DEADLINE_GRACE_MS;

@@ -28,9 +28,15 @@ try {
     print({ type: "result", ...(await client[whole](...request)) });
   } else {
     let count = 0;
-    for await (const frame of client[stream](...request)) {
+    const frames = client[stream](...request);
+    // The call has copied the job, so no worker may see this.
+    for (const name of Object.keys(call.job)) delete call.job[name];
+    for await (const frame of frames) {
       print(frame);
-      if (++count === call.leave_after) break;
+      if (++count === call.leave_after) {
+        if (call.impatient) await Promise.all([frames.next(), frames.return()]);
+        break;
+      }
       if (count === 1 && call.pause_ms) await sleep(call.pause_ms);
     }
   }

@@ -28,8 +28,8 @@ SETTLING = 5.0
 class Inbox:
     """Unlike `next_msg`, it spends no task on each message, and loses none to a timeout."""
 
-    def __init__(self, subject: str) -> None:
-        self.subject = subject
+    def __init__(self, connection: Connection) -> None:
+        self._nats, self.subject = connection, connection.new_inbox()
         self._messages: deque[Msg] = deque()
         self._wake = asyncio.Event()
 
@@ -45,7 +45,13 @@ class Inbox:
                 await self._wake.wait()
             finally:
                 alarm.cancel()
-        return self._messages.popleft() if self._messages else None
+        if self._messages:
+            return self._messages.popleft()
+        # A refused subscription shows only here, and in lower case.
+        refusal = str(self._nats.last_error).lower()
+        if "permissions violation" in refusal and self.subject.lower() in refusal:
+            raise Error(503, "worker_unavailable", refusal)
+        return None
 
 
 def is_no_responders(message: Msg) -> bool:
@@ -101,7 +107,7 @@ class Bus:
 
     @asynccontextmanager
     async def _send(self, subject: str, body: bytes, headers: dict[str, str]) -> AsyncIterator[Inbox]:
-        inbox, subscription = Inbox(self._nats.new_inbox()), None
+        inbox, subscription = Inbox(self._nats), None
         try:
             subscription = await self._nats.subscribe(inbox.subject, cb=inbox.put)
             await self._nats.publish(subject, body, reply=inbox.subject, headers=headers or None)

@@ -35,15 +35,15 @@ class Client:
 
     async def chat(self, model: str, **job: Any) -> Answer:
         """The whole answer to `messages`."""
-        return await fold(self._stream("chat", model, job, is_folded=True))
+        return await self._whole("chat", model, job)
 
     async def complete(self, model: str, **job: Any) -> Answer:
         """The whole completion of `prompt`."""
-        return await fold(self._stream("completion", model, job, is_folded=True))
+        return await self._whole("completion", model, job)
 
     async def embed(self, model: str, **job: Any) -> Answer:
         """All vectors of `input`."""
-        return await fold(self._stream("embedding", model, job, is_folded=True))
+        return await self._whole("embedding", model, job)
 
     def stream_chat(self, model: str, **job: Any) -> Stream:
         """The answer to `messages`, as it comes."""
@@ -57,9 +57,13 @@ class Client:
         """The vectors of `input`, in any order."""
         return self._stream("embedding", model, job)
 
+    async def _whole(self, kind: str, model: str, job: dict[str, Any]) -> Answer:
+        async with self._stream(kind, model, job, is_folded=True) as frames:
+            return await fold(frames)
+
     def _stream(self, kind: str, model: str, job: dict[str, Any], is_folded: bool = False) -> Stream:
         request = Request(self._prefix, self._tenant, kind, model, job)
-        return Stream(Recovery(self._connection, request, self._retry_for, self._served, is_folded).frames())
+        return Stream(Recovery(self._connection, request, self._retry_for, self._served, is_folded))
 
 
 def _is_tenant(name: str) -> bool:

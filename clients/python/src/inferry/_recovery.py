@@ -1,7 +1,7 @@
 """The task behind a stream: sends the job until its answer is whole."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from contextlib import suppress
 from time import monotonic
 
 from nats.aio.client import Client as Connection
@@ -35,6 +35,8 @@ class Recovery:
         self._seen = Seen(request.attempt.get("resume"))
         self._backlog = Backlog()
         self._attempt: Attempt | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._is_left = False
         self._deadline: float | None = None
         self._loss: Error | None = None  # What ended the last attempt that had started.
         self._strikes = 0
@@ -43,22 +45,35 @@ class Recovery:
         self._can_continue = True
         self._met_bad_token = False
 
-    async def frames(self) -> AsyncGenerator[Frame, None]:
+    async def read(self) -> Frame:
+        if not self._is_left:
+            self._task = self._task or self._start()
+            if frame := await self._backlog.get():
+                return frame
+        raise StopAsyncIteration
+
+    async def close(self) -> None:
+        self._is_left = True
+        if self._task and self._stop(self._task):
+            await asyncio.wait([self._task], timeout=DEADLINE_GRACE)
+
+    def abandon(self) -> None:
+        """For a finalizer, which may run in any thread, or after the event loop has closed."""
+        self._is_left = True
+        if self._task and not self._task.done():
+            with suppress(RuntimeError):
+                self._task.get_loop().call_soon_threadsafe(self._stop, self._task)
+
+    def _start(self) -> asyncio.Task[None]:
         """The job runs in a task of its own, so that its lease does not depend on the reader's pace."""
-        task, alarm = asyncio.create_task(self._run()), None
+        task = asyncio.create_task(self._run())
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
         if timeout := self._request.seconds("timeout_ms"):
             self._deadline = monotonic() + timeout
             alarm = asyncio.get_running_loop().call_later(timeout + DEADLINE_GRACE, self._stop, task, too_late())
-        try:
-            while frame := await self._backlog.get():
-                yield frame
-        finally:
-            if alarm:
-                alarm.cancel()
-            if self._stop(task):
-                await asyncio.wait([task], timeout=DEADLINE_GRACE)
+            task.add_done_callback(lambda _: alarm.cancel())
+        return task
 
     def _stop(self, task: asyncio.Task[None], error: Error | None = None) -> bool:
         """Returns whether the task is about to end, and is not waiting to learn where its cancel goes."""
