@@ -34,14 +34,26 @@ pub struct Args {
     /// With --serve, the gateway's port, on 127.0.0.1 [default: 8080, or else a free one]
     #[arg(long, env = "INFERRY_HTTP_PORT", value_name = "PORT")]
     http_port: Option<u16>,
+    /// The engine's port, on 127.0.0.1 [default: a free one]
+    #[arg(long, env = "INFERRY_ENGINE_PORT", value_name = "PORT")]
+    engine_port: Option<u16>,
+    /// Run only NATS and the engine, for workers of your own, until Ctrl-C
+    #[arg(long, env = "INFERRY_NO_WORKER", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(conflicts_with_all = ["question", "serve"])]
+    no_worker: bool,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
     let listener = args.serve.then(|| listen(args.http_port)).transpose()?;
     let (server, client) = tokio::select! {
-        fleet = start(args.port) => fleet?,
+        fleet = start(&args) => fleet?,
         () = signals.next() => return Ok(ExitCode::from(INTERRUPTED)),
+    };
+    let Some(client) = client else {
+        note("Waiting for your workers, until Ctrl-C");
+        signals.next().await;
+        return Ok(ExitCode::SUCCESS);
     };
 
     let question = if args.question.is_empty() { QUESTION.into() } else { args.question.join(" ") };
@@ -71,8 +83,12 @@ fn listen(port: Option<u16>) -> anyhow::Result<TcpListener> {
     .context("the gateway can't listen: change --http-port")
 }
 
-async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
-    let server = NatsServer::with_jetstream(port).await?;
+/// Returns a client if it has started a worker.
+async fn start(args: &Args) -> anyhow::Result<(NatsServer, Option<Client>)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, args.engine_port.unwrap_or(0)))
+        .await
+        .context("the engine can't listen: change --engine-port")?;
+    let server = NatsServer::with_jetstream(args.port).await?;
     note(&format!("NATS is at {}", server.url()));
 
     let files = inferry_files::from_source(DEMO_MODEL, &FILE_NAMES).await?;
@@ -81,10 +97,12 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
     let text = Model::load(&files, options.clone(), crate::model::no_engine())?;
     let load = move || LocalEngine::load(text, &config, &weights);
     let local = tokio::task::spawn_blocking(load).await??;
-    let listener = TcpListener::bind("127.0.0.1:0").await?;
     let url = format!("http://{}", listener.local_addr()?);
     tokio::spawn(local.serve(listener));
     note(&format!("A CPU engine runs {DEMO_MODEL} at {url}"));
+    if args.no_worker {
+        return Ok((server, None));
+    }
 
     let engines =
         Engines::new(Options { engines: vec![url], ..Options::default() })?.connect().await?;
@@ -105,7 +123,7 @@ async fn start(port: Option<u16>) -> anyhow::Result<(NatsServer, Client)> {
     let worker = Worker::subscribe(nats.clone(), engine, model, config).await?;
     tokio::spawn(worker.serve(std::future::pending::<()>));
     note(&format!("A worker serves {}", Subjects::default().job(JobKind::Chat, DEMO_MODEL)));
-    Ok((server, Client::new(nats)))
+    Ok((server, Some(Client::new(nats))))
 }
 
 async fn download(name: &str) -> anyhow::Result<PathBuf> {
