@@ -11,7 +11,7 @@ fn anchor(heading: &str) -> String {
 
 #[test]
 fn every_link_in_the_manual_resolves() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let root = Path::new(crate::ROOT);
     let mut pages =
         Vec::from_iter(read_dir(root.join("docs")).unwrap().map(|it| it.unwrap().path()));
     pages.retain(|path| path.extension().is_some_and(|it| it == "md"));

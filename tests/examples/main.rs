@@ -1,4 +1,4 @@
-//! The Rust example against a real worker, and the manual's links.
+//! The README's and the tutorial's commands, the Rust example, and the manual's links.
 
 #![cfg(test)]
 
@@ -6,19 +6,33 @@
 #[expect(dead_code, reason = "its `main` reads the terminal")]
 mod frontend;
 mod links;
+#[cfg(feature = "demo")]
+mod machine;
+#[cfg(feature = "demo")]
+mod manual;
+#[cfg(feature = "demo")]
+mod page;
 
 use std::time::Duration;
 
 use inferry_client::Client;
 use inferry_schemas::{Job, Message};
-use inferry_testkit::{Bus, PacedEngine};
+use inferry_testkit::{Bus, PacedEngine, PacedProcess};
 
+const INFERRY: &str = env!("CARGO_BIN_EXE_inferry");
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const MODEL: &str = PacedEngine::MODEL;
+
+#[tokio::test]
+#[ignore = "the engine that stands in for vLLM"]
+async fn paced_engine() {
+    PacedProcess::main().await;
+}
 
 #[tokio::test]
 async fn the_rust_frontend_holds_a_conversation() {
     let (bus, engine) = (Bus::start().await, PacedEngine::start(Duration::ZERO));
-    let _worker = bus.worker(env!("CARGO_BIN_EXE_inferry"), &["--engine", &engine.url()]).await;
+    let _worker = bus.worker(INFERRY, &["--engine", &engine.url()]).await;
     let client = Client::new(bus.nats.clone());
     let answer = async |turns: Vec<Message>| {
         client.answer(MODEL, &Job::chat(turns)).await.unwrap().choices.remove(0).text
