@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Fetches the published .proto files, and compares ours with them.
+# No package has sglang-native's, so the real engine and its recordings check that one.
 set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -7,7 +7,7 @@ use rand::RngExt;
 use serde_json::json;
 
 use crate::Bench;
-use crate::caller::{chat, say};
+use crate::caller::{chat, message};
 use crate::engine::{Behaviour, Engine};
 use crate::prose::Prose;
 use crate::report::{Sample, print_head, print_row};
@@ -97,17 +97,17 @@ impl Workload {
         let mut messages = Vec::new();
         for job in 0..JOBS_PER_USER {
             if job % self.turns == 0 {
-                messages = Vec::from_iter((!system.is_empty()).then(|| say("system", system)));
+                messages = Vec::from_iter((!system.is_empty()).then(|| message("system", system)));
             }
             tokio::time::sleep(Duration::from_millis(prose.random.random_range(0..200))).await;
             let bytes = prose.random.random_range(400..2400);
-            messages.push(say("user", &prose.text(bytes)));
+            messages.push(message("user", &prose.text(bytes)));
             // As behind a load balancer, any turn may go to any gateway.
             let caller =
                 &subject.callers[prose.random.random::<u32>() as usize % subject.callers.len()];
-            let heard =
+            let received =
                 caller.stream(chat(&messages, prose.random.random_range(5..15), json!({}))).await?;
-            messages.push(say("assistant", &heard.text));
+            messages.push(message("assistant", &received.text));
         }
         Ok(())
     }

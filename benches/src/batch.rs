@@ -107,8 +107,8 @@ async fn beside_live_jobs(bench: &Bench, share: Option<&str>) -> anyhow::Result<
         // Out of step with the engine.
         sleep(Duration::from_millis(20 + number as u64 * 7 % PACE_MS)).await;
         let asked = Instant::now();
-        let heard = caller.stream(chat(&question(number), 1, json!({}))).await?;
-        waits.0.push((heard.arrivals[0].0 - asked).as_secs_f64() * 1e3);
+        let received = caller.stream(chat(&question(number), 1, json!({}))).await?;
+        waits.0.push((received.arrivals[0].0 - asked).as_secs_f64() * 1e3);
     }
     drop(submitter);
     let mean = in_use.0.iter().fold(0.0, |sum, share| sum + share) / in_use.0.len().max(1) as f64;

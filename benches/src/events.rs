@@ -5,7 +5,7 @@ use rand::RngExt;
 use serde_json::json;
 
 use crate::Bench;
-use crate::caller::{chat, say};
+use crate::caller::{chat, message};
 use crate::engine::{Behaviour, Engine};
 use crate::prose::Prose;
 use crate::report::{Sample, print_head, print_row};
@@ -45,7 +45,8 @@ async fn cached_percent(subject: &Subject, seed: u64) -> anyhow::Result<f64> {
         for _ in 0..QUESTIONS {
             // The first few are asked about most.
             let at = prose.random.random::<f64>().powi(2) * DOCUMENTS as f64;
-            let messages = [say("system", &documents[at as usize]), say("user", &prose.text(100))];
+            let messages =
+                [message("system", &documents[at as usize]), message("user", &prose.text(100))];
             subject.callers[0]
                 .stream(chat(&messages, prose.random.random_range(5..25), json!({})))
                 .await?;

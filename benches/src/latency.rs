@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tokio::time::MissedTickBehavior;
 
 use crate::Bench;
-use crate::caller::{Address, Caller, chat, question, say};
+use crate::caller::{Address, Caller, chat, message, question};
 use crate::engine::Behaviour;
 use crate::prose::Prose;
 use crate::report::{Sample, print_head, print_row};
@@ -64,11 +64,12 @@ async fn delays(subject: &Subject, streams: usize) -> anyhow::Result<Sample> {
     let job = |number| chat(&question(number), TOKENS, json!({"seed": number}));
     let answers = try_join_all((0..streams).map(|at| subject.callers[0].stream(job(at)))).await?;
     let (notes, mut delays) = (subject.engines[0].take_notes(), Sample::default());
-    for (heard, seed) in answers.into_iter().zip(0..) {
-        ensure!(heard.text == WORD.1.repeat(TOKENS as usize), "a wrong answer");
+    for (received, seed) in answers.into_iter().zip(0..) {
+        ensure!(received.text == WORD.1.repeat(TOKENS as usize), "a wrong answer");
         for (sent, count) in notes.sent.get(&seed).context("a seed was lost")?.iter().zip(1..) {
-            let at = heard.arrivals.partition_point(|(_, length)| *length < count * WORD.1.len());
-            delays.0.push((heard.arrivals[at].0 - *sent).as_secs_f64() * 1e3);
+            let at =
+                received.arrivals.partition_point(|(_, length)| *length < count * WORD.1.len());
+            delays.0.push((received.arrivals[at].0 - *sent).as_secs_f64() * 1e3);
         }
     }
     Ok(delays)
@@ -85,7 +86,7 @@ async fn send_huge(
     clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while stop.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
         clock.tick().await;
-        caller.stream(chat(&[say("user", &(prose.text(100) + &text))], 1, json!({}))).await?;
+        caller.stream(chat(&[message("user", &(prose.text(100) + &text))], 1, json!({}))).await?;
     }
     Ok(())
 }

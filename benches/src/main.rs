@@ -7,6 +7,7 @@ mod caller;
 mod costs;
 mod engine;
 mod events;
+mod floor;
 mod latency;
 mod prose;
 mod report;
@@ -25,8 +26,12 @@ use tokio::sync::oneshot;
 
 use report::Comparison;
 
+/// As in inferry, for the floor.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A part that takes longer has hung.
-const PATIENCE_PER_ROUND: Duration = Duration::from_secs(300);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Measures everything between caller and engine, on the loopback address. Linux only.
 #[derive(Parser)]
@@ -55,7 +60,7 @@ struct Args {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
-    /// CPU and memory for 256 streams, over NATS and over HTTP
+    /// CPU and memory for 256 streams, for each kind of caller, and for a bare relay
     Tokens,
     /// CPU for 128 streams with top-5 logprobs
     Logprobs,
@@ -63,6 +68,10 @@ enum Part {
     Prompts,
     /// The latency of one-token jobs
     Jobs,
+    /// CPU for a job on one worker and on eight
+    Workers,
+    /// The tokens a second that one core carries
+    Rate,
     /// The latency of a token, also beside 1 MB prompts
     Latency,
     /// CPU and memory at ten times each usual size
@@ -87,20 +96,29 @@ struct Bench {
     args: Args,
     /// The folder of the model's files.
     tokenizer: String,
+    /// Has the tenant that all callers belong to.
+    policy: tempfile::NamedTempFile,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
+    if let [_, argument, nats, engine, tokenizer] = &Vec::from_iter(std::env::args())[..]
+        && argument == floor::ARGUMENT
+    {
+        return floor::serve(nats, engine, tokenizer).await;
+    }
     let args = Args::parse();
     let folder = inferry_testkit::folder_of(&inferry_testkit::smollm2_files().await);
     let tokenizer = folder.path().to_str().context("the temporary folder's name")?.to_owned();
-    let bench = Bench { args, tokenizer };
+    let policy = tempfile::NamedTempFile::new()?;
+    std::fs::write(&policy, caller::policy())?;
+    let bench = Bench { args, tokenizer, policy };
     let Args { parts, rounds, plot, .. } = &bench.args;
 
     let mut comparisons = Vec::new();
     for part in Part::value_variants().iter().filter(|it| parts.is_empty() || parts.contains(it)) {
-        let patience = PATIENCE_PER_ROUND * *rounds as u32;
-        for comparison in tokio::time::timeout(patience, run(&bench, *part)).await?? {
+        let limit = ROUND_TIMEOUT * *rounds as u32;
+        for comparison in tokio::time::timeout(limit, run(&bench, *part)).await?? {
             if comparisons.is_empty() {
                 report::print_head("Beside SMG", &Comparison::COLUMNS);
             }
@@ -122,6 +140,8 @@ async fn run(bench: &Bench, part: Part) -> anyhow::Result<Vec<Comparison>> {
         Part::Logprobs => return costs::logprobs(bench).await,
         Part::Prompts => return costs::prompts(bench).await,
         Part::Jobs => return costs::jobs(bench).await,
+        Part::Workers => return costs::workers(bench).await,
+        Part::Rate => scale::rate(bench).await?,
         Part::Latency => latency::run(bench).await?,
         Part::Tenfold => scale::tenfold(bench).await?,
         Part::Open => scale::open_streams(bench).await?,

@@ -69,27 +69,27 @@ impl Comparison {
     }
 }
 
-/// An SVG with a bar for each cost as a share of SMG's, a whisker for its spread, and its target.
+/// An SVG with a bar for each cost as a share of SMG's, and a whisker for its spread.
 pub fn plot(comparisons: &[Comparison]) -> Result<String, std::fmt::Error> {
-    let rows = Vec::from_iter(comparisons.iter().filter_map(|row| Some((row, row.target?))));
+    let rows = Vec::from_iter(comparisons.iter().filter(|row| row.target.is_some()));
     let (height, x) = (70 + 30 * rows.len(), |share: f64| (330.0 + 400.0 * share.min(1.1)).round());
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 830 {height}" font-family="sans-serif" font-size="13">
 <rect width="100%" height="100%" fill="#fff"/>
 <text x="330" y="22" font-weight="bold">inferry's cost as a share of SMG's (grey)</text>
-<text x="330" y="{}" fill="#555">Black: least and most of the rounds. Red: the target.</text>
+<text x="330" y="{}" fill="#555">Black: least and most of the rounds. </text>
 "##,
         height - 12
     );
-    for ((row, target), y) in rows.into_iter().zip((50..).step_by(30)) {
+    for (row, y) in rows.into_iter().zip((50..).step_by(30)) {
         let share = row.ours.over(&row.theirs);
         let [least, median, most] = [0.0, 0.5, 1.0].map(|at| x(share.quantile(at)));
-        let (load, goal, percent) = (row.load, x(1.0 / target), share.median() * 100.0);
+        let (load, percent) = (row.load, share.median() * 100.0);
         writeln!(
             svg,
             r##"<text x="320" y="{y}" dy="4" text-anchor="end">{load}</text>
 <path d="M330 {y}H730" stroke="#ddd" stroke-width="18"/><path d="M330 {y}H{median}" stroke="#5b9bd5" stroke-width="18"/>
-<path d="M{least} {y}H{most}" stroke="#000" stroke-width="2"/><path d="M{goal} {y}m0 -12v24" stroke="#c00" stroke-width="2"/>
+<path d="M{least} {y}H{most}" stroke="#000" stroke-width="2"/>
 <text x="815" y="{y}" dy="4" text-anchor="end">{percent:.0}%</text>"##
         )?;
     }

@@ -1,5 +1,7 @@
 //! inferry alone: ten times each usual size, and ten thousand streams.
 
+use std::collections::BTreeMap;
+
 use anyhow::{anyhow, ensure};
 use serde_json::json;
 
@@ -89,6 +91,36 @@ fn call(bench: &Bench, bytes: usize) -> anyhow::Result<Vec<u32>> {
         .and_then(|tokenizer| tokenizer.encode(format!("<tool_call>\n{call}\n</tool_call>"), false))
         .map(|encoding| encoding.get_ids().to_vec())
         .map_err(|error| anyhow!(error))
+}
+
+/// At a load that nearly fills the machine, where the least time goes into waking up.
+pub async fn rate(bench: &Bench) -> anyhow::Result<()> {
+    print_head(
+        "Thousands of tokens for each second of CPU, at 1,024 streams",
+        &["Caller", "Process", "Tokens"],
+    );
+    let (behaviour, fields) = (Behaviour::paced(25), json!({}));
+    for (caller, kind) in [
+        ("Plain", Kind::Plain),
+        ("Rust client", Kind::NATS),
+        ("HTTP", Kind::HTTP),
+        ("HTTP", Kind::SMG),
+    ] {
+        let (subject, mut rates) =
+            (Subject::start(bench, kind, &behaviour, 1).await?, BTreeMap::new());
+        for _ in 0..bench.args.rounds {
+            let (_, parts) =
+                subject.measure(streams(&subject.callers[0], 1024, 250, &fields)).await?;
+            for (process, usage) in parts {
+                let Sample(rates) = rates.entry(process).or_default();
+                rates.push(1024.0 * 250.0 / usage.cpu.as_secs_f64() / 1e3);
+            }
+        }
+        for (process, rate) in rates {
+            print_row(&[caller.into(), process.into(), Sample::with_spread(&rate, "")]);
+        }
+    }
+    Ok(())
 }
 
 pub async fn open_streams(bench: &Bench) -> anyhow::Result<()> {

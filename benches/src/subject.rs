@@ -29,6 +29,10 @@ pub enum Kind {
         gateways: usize,
         flags: &'static [&'static str],
     },
+    /// One worker, called without the client crate.
+    Plain,
+    /// A bare relay in its place.
+    Floor,
 }
 
 impl Kind {
@@ -67,9 +71,14 @@ impl Subject {
             Kind::Inferry { workers, gateways, flags } => {
                 subject.add_inferry(bench, workers, gateways, flags).await?;
             }
+            Kind::Plain => subject.add_inferry(bench, 1, 0, &[]).await?,
+            Kind::Floor => subject.add_floor(bench).await?,
             Kind::Smg { gateways, flags } => {
                 (0..gateways).try_for_each(|_| subject.add_smg(bench, flags))?;
             }
+        }
+        if let (Kind::Plain | Kind::Floor, Some(nats)) = (kind, &subject.nats) {
+            subject.addresses = vec![Address::Plain(nats.url())];
         }
         for address in &subject.addresses {
             let caller = Caller::connect(address).await?;
@@ -88,22 +97,34 @@ impl Subject {
     ) -> anyhow::Result<()> {
         let (bus, program) = (Bus::start().await, &bench.args.inferry);
         let url = bus.server.url();
+        let policy = ["--policy", bench.policy.path().to_str().context("the policy's name")?];
         for engines in self.engines.chunks(self.engines.len() / workers) {
             let engines = Vec::from_iter(engines.iter().map(|it| format!("http://{}", it.address)));
             let usual = ["--engine", &engines.join(","), "--tokenizer", &bench.tokenizer];
-            let slots = ["--max-concurrency", "10000"];
-            let slots = if flags.contains(&slots[0]) { &[][..] } else { &slots };
-            let flags = [&usual, flags, slots, &METRICS].concat();
+            let defaults = [["--max-concurrency", "10000"], policy].into_iter();
+            let defaults = Vec::from_iter(defaults.filter(|it| !flags.contains(&it[0])).flatten());
+            let flags = [&usual, flags, &defaults, &METRICS].concat();
             self.processes.push(("worker", bus.worker(program, &flags).await));
         }
         for _ in 0..gateways {
             let address = format!("127.0.0.1:{}", free_port()?);
-            let flags = [&["gateway", "--nats", &url, "--listen", &address][..], &METRICS].concat();
+            let flags = [&["gateway", "--nats", &url, "--listen", &address][..], &policy, &METRICS]
+                .concat();
             self.processes.push(("gateway", Process::spawn(program, &flags)));
             self.addresses.push(Address::Http(format!("http://{address}")));
         }
         self.addresses.extend((gateways == 0).then_some(Address::Nats(url)));
         self.nats = Some(bus.server);
+        Ok(())
+    }
+
+    async fn add_floor(&mut self, bench: &Bench) -> anyhow::Result<()> {
+        let (server, engine) =
+            (Bus::start().await.server, format!("http://{}", self.engines[0].address));
+        let mut command = tokio::process::Command::new(std::env::current_exe()?);
+        command.args([crate::floor::ARGUMENT, &server.url(), &engine, &bench.tokenizer]);
+        self.processes.push(("relay", Process::from_command(&mut command)));
+        self.nats = Some(server);
         Ok(())
     }
 

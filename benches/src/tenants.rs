@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Bench;
-use crate::caller::{Address, Caller, chat, question, say};
+use crate::caller::{Address, Caller, chat, message, question};
 use crate::engine::Behaviour;
 use crate::prose::Prose;
 use crate::report::{figure, print_head, print_row};
@@ -24,12 +24,12 @@ pub async fn inputs(bench: &Bench) -> anyhow::Result<()> {
         chat(&question(0), 1, json!({"chat_template_kwargs": unknown}))
     };
     let mut prose = Prose::new(0);
-    let turns = Vec::from_iter((0..29_000).map(|_| say("user", &prose.text(970))));
+    let turns = Vec::from_iter((0..29_000).map(|_| message("user", &prose.text(970))));
     let inputs = [
         ("A short chat", chat(&question(0), 1, json!({}))),
         ("16 MB: two million `{\"a\":0}`", objects(2_000_000, 0)),
         ("16 MB, with as many of them as it may have", objects(199_000, 14_400_000)),
-        ("A prompt of 30 MB", chat(&[say("user", &prose.text(30_000_000))], 1, json!({}))),
+        ("A prompt of 30 MB", chat(&[message("user", &prose.text(30_000_000))], 1, json!({}))),
         ("A chat of 29 MB, in 29,000 messages", chat(&turns, 1, json!({}))),
     ];
     let others = ["Others' longest pause, ms", "Others' slowest 20 kB job, ms"];
@@ -64,6 +64,7 @@ async fn beside_others(
             Caller::Http { client, url } => {
                 client.post(url).body(body).send().await?.status().as_u16()
             }
+            Caller::Plain(_) => anyhow::bail!("a plain caller can't send a job in parts"),
             Caller::Nats(client) => {
                 let job = PreparedJob::new(serde_json::from_str(&body)?)?;
                 began = Instant::now();
@@ -79,8 +80,8 @@ async fn beside_others(
     let streams = async {
         let mut longest = Duration::ZERO;
         loop {
-            let heard = subject.callers[0].stream(chat(&question(1), 600, json!({}))).await?;
-            let pauses = heard.arrivals.windows(2).map(|pair| pair[1].0 - pair[0].0);
+            let received = subject.callers[0].stream(chat(&question(1), 600, json!({}))).await?;
+            let pauses = received.arrivals.windows(2).map(|pair| pair[1].0 - pair[0].0);
             longest = pauses.fold(longest, Duration::max);
             if is_over() {
                 return anyhow::Ok(longest);
@@ -91,7 +92,7 @@ async fn beside_others(
         let (caller, mut prose) = (as_tenant(subject, "other").await?, Prose::new(1));
         let mut slowest = Duration::ZERO;
         while slowest.is_zero() || !is_over() {
-            let job = chat(&[say("user", &prose.text(20_000))], 1, json!({}));
+            let job = chat(&[message("user", &prose.text(20_000))], 1, json!({}));
             let began = Instant::now();
             caller.stream(job).await?;
             slowest = slowest.max(began.elapsed());
@@ -112,7 +113,7 @@ pub async fn quota(bench: &Bench) -> anyhow::Result<()> {
     let kind = Kind::Inferry { workers: 3, gateways: 0, flags };
     let subject = Subject::start(bench, kind, &Behaviour::paced(5), 3).await?;
     let caller = &as_tenant(&subject, "limited").await?;
-    let impatient = async |number| {
+    let retrying = async |number| {
         loop {
             if caller.stream(chat(&question(number), ANSWER_TOKENS, json!({}))).await.is_err() {
                 sleep(Duration::from_millis(250)).await;
@@ -134,7 +135,7 @@ pub async fn quota(bench: &Bench) -> anyhow::Result<()> {
         }
     };
     tokio::select! {
-        _ = join_all((0..32).map(impatient)) => Ok(()),
+        _ = join_all((0..32).map(retrying)) => Ok(()),
         () = count => Ok(()),
     }
 }

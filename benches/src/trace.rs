@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Bench;
-use crate::caller::{chat, say};
+use crate::caller::{chat, message};
 use crate::engine::{Behaviour, Engine};
 use crate::prose::Prose;
 use crate::report::{figure, print_head, print_row};
@@ -94,7 +94,7 @@ async fn replay(
             String::from_iter(line.hash_ids.iter().map(|&id| Prose::new(id).text(BLOCK_BYTES)));
         prompt.truncate(line.input_length.max(1) * BLOCK_BYTES / BLOCK_TOKENS);
         let tokens = line.output_length.div_ceil(SPEED).max(1);
-        caller.stream(chat(&[say("user", &prompt)], tokens, json!({}))).await.map(drop)
+        caller.stream(chat(&[message("user", &prompt)], tokens, json!({}))).await.map(drop)
     });
     subject.measure(sending).await?;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use futures_util::TryStreamExt;
 use inferry_client::{Client, Frames};
-use inferry_schemas::{Encoding, Event, Frame, Job, Message, Tenant};
+use inferry_schemas::{Encoding, Event, Frame, Job, Message, ServedModel, Tenant};
 
 use crate::bus::Bus;
 use crate::signals::{INTERRUPTED, Signals};
@@ -72,10 +72,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn only_model(client: &Client) -> anyhow::Result<String> {
     let served = client.models().await?;
     let models = BTreeSet::from_iter(served.iter().map(|it| it.model.clone()));
-    match served.first().map(|it| (&it.model, it.own_name())) {
-        Some((model, own)) if served.iter().all(|it| it.own_name() == own) => Ok(model.clone()),
-        Some(_) => bail!("the fleet serves several models, so set --model to one of {models:?}"),
-        None => bail!("no worker answers: start one with `inferry worker`"),
+    match ServedModel::only(&served) {
+        Some(only) => Ok(only.model.clone()),
+        None if served.is_empty() => bail!("no worker answers: start one with `inferry worker`"),
+        None => bail!("the fleet serves several models, so set --model to one of {models:?}"),
     }
 }
 

@@ -60,8 +60,19 @@ pub struct Args {
     /// After SIGTERM, how long open requests may take to finish
     #[arg(long, env = "INFERRY_DRAIN_TIMEOUT", value_name = "SECONDS", default_value_t = 30)]
     drain_timeout: u32,
+    /// How many threads serve requests [default: one for each core, up to 8]
+    #[arg(long, env = "INFERRY_THREADS", value_name = "N", value_parser = value_parser!(u8).range(1..))]
+    threads: Option<u8>,
     #[command(flatten)]
     metrics: MetricsFlag,
+}
+
+impl Args {
+    pub fn threads(&self) -> usize {
+        // All frames come through one connection, whose task could not keep more busy.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+        self.threads.map_or(cores, usize::from)
+    }
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {

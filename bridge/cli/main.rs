@@ -23,6 +23,7 @@ mod worker;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use tokio::runtime::Builder;
 
 use logs::Logs;
 
@@ -85,8 +86,17 @@ fn run(command: Command, logs: &Logs) -> anyhow::Result<ExitCode> {
     };
     logs.start(default_filter)?;
 
-    // One thread moves all tokens. Waking a second one would cost more than a token's work.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // One thread moves all of a worker's tokens: waking a second one would cost more than a token's
+    // work. A gateway's tokens cost a system call each, and those can go side by side.
+    let mut builder = match &command {
+        Command::Gateway(args) if args.threads() > 1 => {
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(args.threads());
+            builder
+        }
+        _ => Builder::new_current_thread(),
+    };
+    let runtime = builder.enable_all().build()?;
     let outcome = runtime.block_on(async {
         match command {
             Command::Worker(args) => worker::run(args).await,

@@ -15,12 +15,13 @@ use crate::{
 /// The most memory that a frame's length prefixes may claim.
 const MAX_DECODED_BYTES: usize = 512 << 20;
 
-pub(crate) fn encode(frame: &Frame) -> Result<Vec<u8>, Cause> {
+pub(crate) fn encode(frame: &Frame, buffer: &mut Vec<u8>) -> Result<(), Cause> {
     let wire = match typed(frame) {
         Some(wire) => wire,
         None => WireFrame::Json(serde_json::to_vec(frame)?),
     };
-    Ok(bincode::encode_to_vec(wire, bincode::config::standard())?)
+    bincode::encode_into_std_write(wire, buffer, bincode::config::standard())?;
+    Ok(())
 }
 
 pub(crate) fn decode(bytes: &[u8]) -> Result<Frame, Cause> {

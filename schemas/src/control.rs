@@ -17,6 +17,9 @@ pub enum Control {
     },
     /// Starts the job's `lease_ms` again.
     Renew,
+    /// Nobody reads the reply subject at which a frame with this control subject came. A caller that
+    /// listens through a wildcard says so, since the server can't.
+    Unheard,
 }
 
 impl Control {
@@ -59,6 +62,11 @@ impl ServedModel {
     /// The model's own name, even if this entry is for an alias.
     pub fn own_name(&self) -> &str {
         self.alias_of.as_deref().unwrap_or(&self.model)
+    }
+
+    /// The entry of the one model that all of `served` are for, under whatever names.
+    pub fn only(served: &[Self]) -> Option<&Self> {
+        served.first().filter(|first| served.iter().all(|it| it.own_name() == first.own_name()))
     }
 
     /// Whether the worker serves jobs of this kind.

@@ -1,4 +1,4 @@
-use crate::{Event, Frame, binary};
+use crate::{Frame, binary};
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -48,12 +48,18 @@ impl Encoding {
     /// # Errors
     /// If the serializer fails, which no frame of this version makes it do.
     pub fn encode(self, frame: &Frame) -> Result<Vec<u8>, EncodeError> {
+        let mut bytes = Vec::new();
+        self.encode_into(frame, &mut bytes).map(|()| bytes)
+    }
+
+    /// [`Self::encode`], to the end of a buffer.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn encode_into(self, frame: &Frame, buffer: &mut Vec<u8>) -> Result<(), EncodeError> {
         match self {
-            Self::Json => {
-                let mut json = Vec::with_capacity(usual_json_bytes(frame));
-                serde_json::to_writer(&mut json, frame).map(|()| json).map_err(Cause::from)
-            }
-            Self::Bincode => binary::encode(frame),
+            Self::Json => serde_json::to_writer(buffer, frame).map_err(Cause::from),
+            Self::Bincode => binary::encode(frame, buffer),
         }
         .map_err(EncodeError)
     }
@@ -69,13 +75,4 @@ impl Encoding {
         }
         .map_err(DecodeError)
     }
-}
-
-/// Enough for most frames, so that their buffer does not have to grow.
-fn usual_json_bytes(frame: &Frame) -> usize {
-    let logprobs = match &frame.event {
-        Event::Delta(delta) => delta.logprobs.iter().map(|it| 1 + it.top_logprobs.len()).sum(),
-        _ => 0,
-    };
-    128 * (1 + logprobs)
 }

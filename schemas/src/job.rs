@@ -90,7 +90,7 @@ pub struct Job {
     /// Cut a longer prompt to this many tokens. -1 is the most that leave room for an answer.
     #[serde(default, deserialize_with = "whole_unless_off")]
     pub truncate_prompt_tokens: Option<i64>,
-    /// The end of the prompt that is cut off: `left`, unless it is set to `right`.
+    /// The end of the prompt that is cut off. Unset, it is `left`, or `right` for an embedding job.
     pub truncation_side: Option<String>,
     /// Only a tenant's jobs with the same salt share an engine's cache.
     #[serde(default, deserialize_with = "unless_off")]

@@ -19,6 +19,7 @@
 
 mod answer;
 mod binary;
+mod bundle;
 mod constraint;
 mod control;
 mod embedding;
@@ -38,6 +39,7 @@ mod tokenize;
 mod trace;
 
 pub use answer::{Answer, Choice, Fold};
+pub use bundle::Bundle;
 pub use constraint::{JsonSchema, NamedSchema, ResponseFormat, StructuredOutputs};
 pub use control::{Control, ServedModel};
 pub use embedding::{Embedding, EncodingFormat, Vector};
@@ -49,7 +51,7 @@ pub use frame::{
 };
 pub use job::{Job, JobKind, Logprobs, Prompt, PromptItem, Resumed, Stop};
 pub use message::{Content, ContentPart, ImageUrl, Message};
-pub use part::{Part, max_body_bytes};
+pub use part::{Part, max_body_bytes, max_part_bytes};
 pub use subjects::{InvalidPrefix, Subjects};
 pub use tenant::{InvalidTenant, Tenant};
 pub use token::{Logprob, TopLogprob};

@@ -43,3 +43,9 @@ impl fmt::Display for Part {
 pub fn max_body_bytes(max_payload: usize) -> usize {
     max_payload - (max_payload / 4).min(4096)
 }
+
+/// [`max_body_bytes`], for what can be split. It stays below 1 MiB even where the server allows more:
+/// a link further on may not, and would be cut.
+pub fn max_part_bytes(max_payload: usize) -> usize {
+    max_body_bytes(max_payload.min(1 << 20)).max(1)
+}

@@ -31,7 +31,7 @@ impl Gateway {
         let request = request
             .bearer_auth(self.key)
             .header("content-type", "multipart/form-data; boundary=BOUNDARY");
-        let response = patiently(line, request.body(body).send()).await.unwrap();
+        let response = in_time(line, request.body(body).send()).await.unwrap();
         (response.status().as_u16(), response.text().await.unwrap())
     }
 
@@ -65,7 +65,7 @@ impl Gateway {
                 }
             }
         };
-        patiently(&value.to_string(), poll).await
+        in_time(&value.to_string(), poll).await
     }
 
     async fn lines(&self, file: &Value) -> Vec<Value> {
@@ -260,9 +260,9 @@ async fn bad_files_rows_and_requests_are_named() {
     let head = "POST /v1/files HTTP/1.1\r\nhost: a\r\ncontent-type: multipart/form-data; boundary=B\r\ncontent-length: 600000000\r\n\r\n";
     socket.write_all(head.as_bytes()).await.unwrap();
     let mut status = [0; 12];
-    patiently("a refusal", socket.read_exact(&mut status)).await.unwrap();
+    in_time("a refusal", socket.read_exact(&mut status)).await.unwrap();
     assert_eq!(&status, b"HTTP/1.1 413");
-    patiently("the refused files' removal", async { while stored_bytes(&site).await > 0 {} }).await;
+    in_time("the refused files' removal", async { while stored_bytes(&site).await > 0 {} }).await;
 
     let name = "../../<b>é.jsonl";
     let file = gateway.call("POST files", form("batch", name, b"[]")).await;
@@ -321,7 +321,7 @@ async fn files_and_finished_batches_expire() {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     };
-    patiently("the store to empty", emptied).await;
+    in_time("the store to empty", emptied).await;
     for line in [format!("GET files/{file}"), format!("GET batches/{batch}")] {
         assert_eq!(gateway.status(&line).await, 404);
     }

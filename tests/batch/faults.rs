@@ -147,7 +147,7 @@ async fn a_batch_with_three_replicas_outlives_its_leading_server() {
     // The servers take a while to elect a leader and to learn of each other.
     site.write("bad.jsonl", [json!("bad")]);
     let submit = ["submit", "bad.jsonl", "--replicas", "3"];
-    patiently("the cluster", async { while site.batch(&submit).await.code != 0 {} }).await;
+    in_time("the cluster", async { while site.batch(&submit).await.code != 0 {} }).await;
     site.submit(&["bad.jsonl", "--retry-failed"]).await;
 
     site.write("in.jsonl", rows("r", 1000));

@@ -132,7 +132,7 @@ async fn a_submitter_and_a_worker_use_another_accounts_jetstream() {
     own.logged("ready").await;
     let served =
         async { while site.bus.nats.request("llm.v1.models", "".into()).await.is_err() {} };
-    patiently("the worker", served).await;
+    in_time("the worker", served).await;
     completes(&site, &prefix, &engine).await;
     drop(own);
 

@@ -21,7 +21,7 @@ use std::time::Duration;
 use inferry_local::NatsServer;
 use inferry_proto::vllm_smg::ModelInfo;
 use inferry_testkit::{
-    Bus, Call, PacedEngine, Process, Script, ScriptedEngine, Toy, patiently, restart, spare_port,
+    Bus, Call, PacedEngine, Process, Script, ScriptedEngine, Toy, in_time, restart, spare_port,
 };
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -104,7 +104,7 @@ impl Site {
     }
 
     async fn until_status(&self, id: &str, field: &str, value: u64) {
-        patiently(field, async { while self.status(id).await[field] != value {} }).await;
+        in_time(field, async { while self.status(id).await[field] != value {} }).await;
     }
 
     async fn list(&self) -> Vec<Value> {

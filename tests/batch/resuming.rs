@@ -75,7 +75,7 @@ async fn retry_failed_runs_only_the_failures_even_once_the_batch_has_expired() {
 
     // The batch may expire under this command, so how that ends does not matter.
     site.batch(&[&RUN[..], &["--retention", "1s"]].concat()).await;
-    patiently("the batch's expiry", async { while !site.list().await.is_empty() {} }).await;
+    in_time("the batch's expiry", async { while !site.list().await.is_empty() {} }).await;
     site.batch(&RUN).await.exits(SOME_FAILED).says("2 succeeded, 1 failed");
     let run = site.spawn(&retry);
     assert_eq!(echo(engine.next_call().await), "r2");

@@ -24,7 +24,7 @@ async fn a_row_gives_its_slot_to_a_live_job_and_goes_on_from_its_tokens() {
         let sampled = async || {
             site.bus.request("$SRV.STATS", &json!({})).await["endpoints"][0]["data"]["completion_tokens"].take()
         };
-        patiently("the tokens", async { while sampled().await != tokens {} }).await;
+        in_time("the tokens", async { while sampled().await != tokens {} }).await;
 
         let mut live = site.bus.send(LIVE, r#"{"prompt":"live"}"#).await;
         let call = engine.next_call().await;
@@ -191,7 +191,7 @@ async fn a_draining_worker_finishes_its_rows_or_hands_them_back() {
     site.status(id).await;
     worker.signal("TERM");
     assert!(worker.exit().await.success() && engine.is_idle().await);
-    patiently("the hand-back", futures_util::StreamExt::next(&mut naks)).await;
+    in_time("the hand-back", futures_util::StreamExt::next(&mut naks)).await;
 
     let _next = site.worker(&engine.url(), &["--max-concurrency", "1"]).await;
     assert_eq!(echo(engine.next_call().await), prompt(&stuck));

@@ -40,7 +40,7 @@ struct Run {
     faults_for: Duration,
     /// Between two faults of one lane, on average.
     rest: Duration,
-    patience: Duration,
+    retry_for: Duration,
 }
 
 #[tokio::test]
@@ -70,7 +70,7 @@ fn short_run() -> Run {
         faults_for: Duration::from_secs(8),
         rest: Duration::from_millis(1500),
         // A loaded machine must not be taken for an outage.
-        patience: Duration::from_secs(120),
+        retry_for: Duration::from_secs(120),
     }
 }
 
@@ -86,7 +86,7 @@ async fn answers_outlive_a_long_run_with_partitions() {
         arrivals_for: Duration::from_secs(40),
         faults_for: Duration::from_secs(120),
         rest: Duration::from_secs(setting("CHAOS_REST", 15)),
-        patience: Duration::from_secs(30),
+        retry_for: Duration::from_secs(30),
     })
     .await;
 }
@@ -106,7 +106,7 @@ async fn survive(run: Run) {
     let mut callers = Vec::new();
     for (user, tenant) in [("app", "a"), ("partner", "b"), ("app", "c")] {
         let caller = fleet.caller(user).await.with_tenant(tenant.parse().unwrap());
-        let caller = caller.with_patience(run.patience).with_admission_patience(run.patience);
+        let caller = caller.with_patience(run.retry_for).with_admission_patience(run.retry_for);
         callers.extend([caller.clone(), caller.with_encoding(Encoding::Bincode)]);
     }
     until_idle(&fleet).await;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_nats::jetstream::{self, stream};
 use inferry_schemas::Answer;
-use inferry_testkit::patiently;
+use inferry_testkit::in_time;
 use serde_json::Value;
 
 const STREAM: &str = "usage";
@@ -29,7 +29,7 @@ impl Ledger {
                 every.tick().await;
             }
         };
-        patiently("JetStream's leader", made).await;
+        in_time("JetStream's leader", made).await;
         Self(jetstream)
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use inferry_client::{Client, Error};
 use inferry_schemas::{Event, Job, TraceContext};
-use inferry_testkit::{dev_output, patiently};
+use inferry_testkit::{dev_output, in_time};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
@@ -51,7 +51,7 @@ impl Driver {
 
     /// `None` at the call's end.
     pub async fn next(&mut self) -> Option<Value> {
-        let line = patiently("the client", self.lines.recv()).await.expect("the driver has died");
+        let line = in_time("the client", self.lines.recv()).await.expect("the driver has died");
         Some(line).filter(|line| line["type"] != "end")
     }
 

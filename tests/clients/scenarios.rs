@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use async_nats::{HeaderMap, Message, Subscriber};
 use futures_util::{FutureExt, StreamExt, stream};
 use inferry_schemas::Part;
-use inferry_testkit::{Bus, patiently};
+use inferry_testkit::{Bus, in_time};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -62,7 +62,7 @@ async fn play(language: Language, Scenario { name, call, steps, yields }: &Scena
     for step in steps {
         if let Some(subject) = &step.expect {
             let op = step.body.as_ref().map(|body| body["op"].clone()).unwrap_or_default();
-            let (message, body) = patiently(name, worker.next(subject, &op)).await;
+            let (message, body) = in_time(name, worker.next(subject, &op)).await;
             assert!(
                 step.body.iter().all(|it| fits(it, &body)),
                 "{name}: {:.999}",

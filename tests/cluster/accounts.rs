@@ -4,7 +4,7 @@ use async_nats::{ConnectOptions, Event};
 use futures_util::{FutureExt, StreamExt};
 use inferry_client::Client;
 use inferry_schemas::Job;
-use inferry_testkit::{Inbox, patiently, roles};
+use inferry_testkit::{Inbox, in_time, roles};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
@@ -44,7 +44,7 @@ impl Fleet {
         let id = worker.logged_after("worker=\"").await;
         let (status, ping) = (self.user("status").await.nats, format!("$SRV.PING.inferry.{id}"));
         let answered = async { while status.request(ping.clone(), "".into()).await.is_err() {} };
-        patiently("the worker's subscriptions", answered).await;
+        in_time("the worker's subscriptions", answered).await;
         self.workers.push(worker);
         id
     }
@@ -88,7 +88,7 @@ impl User {
     }
 
     async fn assert_refused(&mut self, subject: &str) {
-        let refusal = patiently(subject, self.refusals.recv()).await.unwrap();
+        let refusal = in_time(subject, self.refusals.recv()).await.unwrap();
         assert!(refusal.contains(&format!("{:?}", subject.to_lowercase())), "{refusal}");
     }
 }

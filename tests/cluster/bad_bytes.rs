@@ -1,7 +1,7 @@
 //! The server passes on subjects and headers that async-nats can't read. Each costs only its own job.
 
 use futures_util::StreamExt;
-use inferry_testkit::{Bus, Inbox, patiently, roles};
+use inferry_testkit::{Bus, Inbox, in_time, roles};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
@@ -47,7 +47,7 @@ impl Sender {
         let message = [&line, headers, JOB.as_bytes(), b"\r\nPING\r\n"].concat();
         self.0.write_all(&message).await.unwrap();
         let mut lines = (&mut self.0).lines();
-        while patiently("a PONG", lines.next_line()).await.unwrap().unwrap() != "PONG" {}
+        while in_time("a PONG", lines.next_line()).await.unwrap().unwrap() != "PONG" {}
     }
 
     /// Sends each kind of bad message, with a plain request after each.
@@ -97,7 +97,7 @@ async fn a_job_is_served_if_only_a_header_of_no_meaning_here_is_latin_1() {
     bus.reach(&mut worker).await;
     let headers = b"NATS/1.0\r\nUser: Jos\xe9\r\nAccept: application/json\r\n\r\n";
     Sender::connect(&bus.server, "").await.send(JOBS.as_bytes(), b"_INBOX.a", headers).await;
-    let reply = patiently("a reply", inbox.next()).await.unwrap();
+    let reply = in_time("a reply", inbox.next()).await.unwrap();
     assert!(reply.payload.starts_with(br#"{"type":"result""#), "{reply:?}");
 }
 
@@ -117,7 +117,7 @@ async fn a_job_whose_headers_swallow_the_name_of_its_account_is_refused() {
     Inbox::of(&nats, "llm.v1.models", "").await.message().await;
     for headers in [b"NATS/1.0\r\nA: b\r\n".as_slice(), b"NATS/1.0\r\nA: \xe9\r\n \r\n"] {
         sender.send(JOBS.as_bytes(), b"_INBOX.partner.a", headers).await;
-        let reply = patiently("a refusal", inbox.next()).await.unwrap();
+        let reply = in_time("a refusal", inbox.next()).await.unwrap();
         assert!(String::from_utf8_lossy(&reply.payload).contains("Nats-Request-Info"), "{reply:?}");
     }
     home.ask(&flags("partner")).await;

@@ -64,7 +64,7 @@ async fn flags_beat_a_context_and_a_named_server_gets_nothing_of_the_selected_on
     let mut worker = home.worker(&format!("WORD=s3cret --nats-context right --nats {url}"));
     worker.logged("worker=").await;
     let login = format!("--nats {url} --nats-user ann --nats-password s3cret");
-    inferry_testkit::patiently("an answer", home.ask(&login)).await;
+    inferry_testkit::in_time("an answer", home.ask(&login)).await;
 
     home.write(".config/nats/context.txt", "right");
     home.assert_stops(&format!("WORD=s3cret --nats {url}"), "set credentials").await;

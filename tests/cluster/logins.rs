@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use inferry_testkit::patiently;
+use inferry_testkit::in_time;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
@@ -129,7 +129,7 @@ async fn a_worker_moves_to_the_next_server_when_its_own_falls_silent() {
     let _second = NatsServer::start(Some(port), &[]).await.unwrap();
     inferry_testkit::signal(first.process_id().unwrap(), "STOP");
     worker.logged_times("NATS: connected", 2).await;
-    patiently("an answer", home.ask(&format!("--nats {second_url}"))).await;
+    in_time("an answer", home.ask(&format!("--nats {second_url}"))).await;
 }
 
 #[tokio::test]
@@ -145,5 +145,5 @@ async fn a_worker_outlasts_a_server_that_has_forgotten_it_for_a_while() {
     worker.logged_times("authorization violation", 5).await;
     let _server = inferry_testkit::restart(server, &["--auth", SECRET]).await;
     worker.logged_times("NATS: connected", 2).await;
-    patiently("an answer", home.ask(&flags)).await;
+    in_time("an answer", home.ask(&flags)).await;
 }

@@ -76,7 +76,7 @@ impl Home {
         let flags = format!("{flags} --log trace");
         let mut worker = self.worker(&flags);
         worker.logged("worker=").await;
-        let ask = inferry_testkit::patiently("an answer", self.ask(&flags)).await;
+        let ask = inferry_testkit::in_time("an answer", self.ask(&flags)).await;
         for log in [worker.stderr(), ask.stderr()] {
             assert!(!log.contains(secret), "{log}");
         }

@@ -92,7 +92,7 @@ async fn keys_and_certificates_change_under_a_stream_and_bad_ones_are_left_out()
     let _server = inferry_testkit::restart(server, &["--config", &path]).await;
     let served =
         async { while complete(&home, &address, "other", 1).await.unwrap().status() != 200 {} };
-    inferry_testkit::patiently("an answer", served).await;
+    inferry_testkit::in_time("an answer", served).await;
     assert!(processes[1].stderr().contains("kept the old certificate"));
 }
 

@@ -4,7 +4,7 @@ use futures_util::StreamExt;
 use futures_util::future::select_all;
 use inferry_proto::smg::kv_event::Data;
 use inferry_proto::smg::{EngineLoad, KvBlock, KvEvent, KvEventBatch, KvRemoved, KvStored};
-use inferry_testkit::patiently;
+use inferry_testkit::in_time;
 use prost::Message;
 
 use crate::*;
@@ -25,7 +25,7 @@ impl Ranks {
         Self { events: engine.scripted.next_call().await, engine, worker, numbers: [0; 2] }
     }
 
-    fn tell(&mut self, rank: usize, data: Option<Data>, load: Option<EngineLoad>) {
+    fn publish(&mut self, rank: usize, data: Option<Data>, load: Option<EngineLoad>) {
         self.numbers[rank] += u64::from(data.is_some());
         let (sequence_number, dp_rank) = (self.numbers[rank], Some(rank as i32));
         let events = Vec::from_iter(data.map(|data| KvEvent { data: Some(data) }));
@@ -46,16 +46,16 @@ impl Ranks {
     async fn settle(&mut self, load: EngineLoad) {
         let load = EngineLoad { load_only: true, ..load };
         for busy in [0, 1] {
-            self.tell(busy, None, Some(load));
+            self.publish(busy, None, Some(load));
             // With equal loads the ranks take turns.
             let is_shunned = async || {
                 [self.rank_of(&[1]).await, self.rank_of(&[1]).await] == [1 - busy as u64; 2]
             };
-            patiently("the load's effect", async { while !is_shunned().await {} }).await;
-            self.tell(busy, None, Some(EngineLoad { load_only: true, ..EngineLoad::default() }));
+            in_time("the load's effect", async { while !is_shunned().await {} }).await;
+            self.publish(busy, None, Some(EngineLoad { load_only: true, ..EngineLoad::default() }));
         }
         let are_equal = async || self.rank_of(&[1]).await != self.rank_of(&[1]).await;
-        patiently("equal loads", async { while !are_equal().await {} }).await;
+        in_time("equal loads", async { while !are_equal().await {} }).await;
     }
 }
 
@@ -81,20 +81,20 @@ async fn a_long_queue_or_a_full_cache_turns_calls_away() {
 async fn a_call_follows_the_events_and_after_a_gap_the_guess() {
     let (mut ranks, prompt) = (Ranks::start().await, Vec::from_iter(0..160));
     // Another worker has sent it.
-    ranks.tell(1, stored(&prompt, 0), None);
-    ranks.tell(0, stored(&prompt[..64], 0), None);
+    ranks.publish(1, stored(&prompt, 0), None);
+    ranks.publish(0, stored(&prompt[..64], 0), None);
     ranks.settle(queue()).await;
     assert_eq!([ranks.rank_of(&prompt).await, ranks.rank_of(&prompt).await], [1, 1]);
 
-    ranks.tell(1, Some(Data::Removed(KvRemoved { block_hashes: (2..10).collect() })), None);
+    ranks.publish(1, Some(Data::Removed(KvRemoved { block_hashes: (2..10).collect() })), None);
     ranks.settle(queue()).await;
     assert_eq!([ranks.rank_of(&prompt).await, ranks.rank_of(&prompt).await], [0, 0]);
 
     let other = Vec::from_iter(50..210);
     let holder = ranks.rank_of(&other).await as usize;
-    ranks.tell(holder, stored(&other, 100), None);
+    ranks.publish(holder, stored(&other, 100), None);
     ranks.numbers[holder] += 5;
-    ranks.tell(holder, stored(&[7; 16], 200), None);
+    ranks.publish(holder, stored(&[7; 16], 200), None);
     ranks.settle(queue()).await;
     assert_eq!([ranks.rank_of(&other).await, ranks.rank_of(&other).await], [holder as u64; 2]);
 }
@@ -114,7 +114,7 @@ async fn bad_events_fail_no_job_and_the_worker_subscribes_again() {
             KvEventBatch { sequence_number: u64::MAX, events, dp_rank, load }.encode_to_vec(),
         );
     }
-    ranks.tell(0, Some(Data::Removed(KvRemoved { block_hashes: vec![i64::MAX - 1; 3] })), load);
+    ranks.publish(0, Some(Data::Removed(KvRemoved { block_hashes: vec![i64::MAX - 1; 3] })), load);
     ranks.events.send_bytes(vec![0xff; 9]);
     ranks.events = ranks.engine.scripted.next_call().await;
     ranks.rank_of(&[1; 100]).await;
@@ -145,7 +145,7 @@ async fn a_worker_whose_engine_has_dropped_a_prompt_tells_its_peers() {
     last_frame(inbox).await;
     let mut dropped = Value::Null;
     while dropped.is_null() {
-        let message = patiently("the word", heard.next()).await.unwrap();
+        let message = in_time("the word", heard.next()).await.unwrap();
         dropped =
             serde_json::from_slice::<Value>(&message.payload).unwrap()["body"]["dropped"].clone();
     }

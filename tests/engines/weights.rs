@@ -52,7 +52,7 @@ async fn new_weights_end_the_running_answers_and_are_then_served_under_a_new_fin
 
         worker.process.logged_times("worker=", 2).await;
         let is_served = async || worker.bus.nats.request("llm.v1.models", "".into()).await.is_ok();
-        inferry_testkit::patiently("the new worker", async { while !is_served().await {} }).await;
+        inferry_testkit::in_time("the new worker", async { while !is_served().await {} }).await;
         assert_eq!(worker.stream(&json!({"fingerprint": old})).await.frame().await["code"], 409);
         let start = worker.stream(&json!({})).await.frame().await;
         assert!(start["type"] == "start" && start["fingerprint"] != old, "{start}");

@@ -68,7 +68,7 @@ impl Site {
         faults::overhear(&mut frames, "High tide ").await;
         drop(frames);
         self.fleet.replace_worker().await;
-        say(self.turn(&mut agent, &["assistant: High tide "]).await, "is at 06:12.");
+        send_text(self.turn(&mut agent, &["assistant: High tide "]).await, "is at 06:12.");
         assert!(agent.exit().await.success(), "{}{}", agent.stdout(), agent.stderr());
         assert_eq!(agent.stdout().trim(), "High tide is at 06:12.");
         assert_eq!(std::fs::read_to_string(self.path("copy.txt")).unwrap(), "BREST 06:12\n");
@@ -99,11 +99,11 @@ async fn codex_finishes_a_task() {
     let mut codex = site.codex(&[]);
     let run = |line| ("exec_command", json!({"cmd": line}));
     let look = calling(&[run("cat tides.txt"), ("goals__get_goal", json!({}))]);
-    say(site.turn(&mut codex, &[]).await, &format!("<think>Read it.</think>Looking.{look}"));
+    send_text(site.turn(&mut codex, &[]).await, &format!("<think>Read it.</think>Looking.{look}"));
     let seen =
         ["<think>Read it.</think>Looking.", "goals__get_goal", "brest 06:12", r#""goal":null"#];
     let copy = calling(&[run("tr a-z A-Z < tides.txt | tee copy.txt")]);
-    say(site.turn(&mut codex, &seen).await, &copy);
+    send_text(site.turn(&mut codex, &seen).await, &copy);
     let last = site.turn(&mut codex, &["BREST 06:12"]).await;
     site.finish(codex, last).await;
 }
@@ -125,10 +125,10 @@ async fn claude_code_finishes_a_task() {
         ("Read", json!({"file_path": site.path("tides.txt")})),
         ("Bash", json!({"command": "tr a-z A-Z < tides.txt"})),
     ]);
-    say(site.turn(&mut claude, &[]).await, &format!("<think>Read it.</think>Looking.{look}"));
+    send_text(site.turn(&mut claude, &[]).await, &format!("<think>Read it.</think>Looking.{look}"));
     let seen = ["<think>Read it.</think>Looking.", "brest 06:12", "BREST 06:12"];
     let write = json!({"file_path": site.path("copy.txt"), "content": "BREST 06:12\n"});
-    say(site.turn(&mut claude, &seen).await, &calling(&[("Write", write)]));
+    send_text(site.turn(&mut claude, &seen).await, &calling(&[("Write", write)]));
     let last = site.turn(&mut claude, &["created"]).await;
     site.finish(claude, last).await;
 }

@@ -18,7 +18,7 @@ async fn blocks_are_started_filled_and_stopped_in_turn_however_the_engine_chunks
         let call = fleet.engine.next_call().await;
         ids(FULL_TURN).chunks(size).for_each(|piece| call.send(chunk(piece)));
         let prompt_tokens = call.prompt().len();
-        say(call, "");
+        send_text(call, "");
         let events = events(response.await).await;
 
         let outline = |event: &Value| {

@@ -25,7 +25,7 @@ async fn with_no_token_for_long_a_stream_begins_with_keep_alives_and_no_event() 
         assert_eq!(response.chunk().await.unwrap().unwrap(), ": keep-alive\n\n");
         begun.push(response);
     }
-    calls.into_iter().for_each(|call| say(call, "ok"));
+    calls.into_iter().for_each(|call| send_text(call, "ok"));
     assert_eq!(events(begun.pop().unwrap()).await[0]["type"], "message_start");
     assert_eq!(events(begun.remove(0)).await[0]["choices"][0]["delta"]["role"], "assistant");
 }
@@ -42,7 +42,7 @@ async fn a_continued_answer_says_how_often_at_its_end() {
             call.send(chunk(&ids("a")));
             call.fail(Status::unavailable("gone"));
         }
-        say(fleet.engine.next_call().await, "b");
+        send_text(fleet.engine.next_call().await, "b");
         let last = match streams {
             true => events(response.await).await.into_iter().rfind(Value::is_object).unwrap(),
             false => whole(response.await).await.1,

@@ -100,7 +100,7 @@ async fn a_tenant_whose_bodies_fill_its_share_keeps_no_other_out() {
         uploads.push(upload);
     }
     // A probe may take the room of an upload's last bytes, which ends that upload.
-    patiently("a full share", async {
+    in_time("a full share", async {
         while status("hog").await != 429 {
             let mut upload = fleet.gateway.raw(CHAT, &head, "").await;
             let _ = upload.write_all(&most).await;
@@ -111,5 +111,5 @@ async fn a_tenant_whose_bodies_fill_its_share_keeps_no_other_out() {
     assert_eq!(status("other").await, 200);
 
     drop(uploads);
-    patiently("room", async { while status("hog").await != 200 {} }).await;
+    in_time("room", async { while status("hog").await != 200 {} }).await;
 }

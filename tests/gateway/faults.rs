@@ -25,9 +25,9 @@ pub async fn tap(fleet: &Fleet, subject: &'static str) -> Subscriber {
 }
 
 pub async fn overhear(tap: &mut Subscriber, text: &str) {
-    while !String::from_utf8_lossy(&patiently(text, tap.next()).await.unwrap().payload)
-        .contains(text)
-    {}
+    while !String::from_utf8_lossy(&in_time(text, tap.next()).await.unwrap().payload).contains(text)
+    {
+    }
 }
 
 #[tokio::test]
@@ -111,7 +111,7 @@ async fn a_whole_answer_under_a_constraint_goes_on_at_another_worker() {
     overhear(&mut frames, "lost").await;
     drop(frames);
     fleet.replace_worker().await;
-    say(fleet.engine.next_call().await, "found");
+    send_text(fleet.engine.next_call().await, "found");
     assert_eq!(whole(response.await).await.1["choices"][0]["text"], "lostfound");
 }
 
@@ -127,7 +127,7 @@ async fn a_paused_worker_is_waited_for() {
     fleet.worker.signal("CONT");
     let serve = async {
         loop {
-            say(fleet.engine.next_call().await, "ok");
+            send_text(fleet.engine.next_call().await, "ok");
         }
     };
     tokio::select! { () = serve => {}, response = response => assert_eq!(response.status(), 200) }
@@ -140,7 +140,7 @@ async fn a_time_limit_counts_from_the_request_however_often_the_job_is_sent() {
     fleet.worker.signal("STOP");
     let response = fleet.gateway.post(CHAT, json!({"timeout_ms": 5000}));
     let mut limit = async || {
-        let job = patiently("the job", jobs.next()).await.unwrap();
+        let job = in_time("the job", jobs.next()).await.unwrap();
         serde_json::from_slice::<Value>(&job.payload).unwrap()["timeout_ms"].as_u64().unwrap()
     };
     assert!(limit().await == 5000 && limit().await <= 2000);
@@ -175,10 +175,10 @@ async fn without_nats_it_is_alive_but_not_ready_and_a_restart_is_ridden_out() {
 
     let server = restart(bus.server, &[]).await;
     let response = gateway.post(CHAT, json!({}));
-    say(engine.next_call().await, "ok");
+    send_text(engine.next_call().await, "ok");
     assert_eq!(response.await.status(), 200);
 
     drop(server);
-    patiently("the outage", async { while gateway.get("/ready").await.0 == 200 {} }).await;
+    in_time("the outage", async { while gateway.get("/ready").await.0 == 200 {} }).await;
     assert_away(&gateway).await;
 }

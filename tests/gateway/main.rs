@@ -20,7 +20,7 @@ mod tokenize;
 mod too_long;
 
 use inferry_proto::vllm_smg::ModelInfo;
-use inferry_testkit::{Bus, Call, Process, Script, ScriptedEngine, Toy, chunk, patiently, story};
+use inferry_testkit::{Bus, Call, Process, Script, ScriptedEngine, Toy, chunk, in_time, story};
 use reqwest::{RequestBuilder, Response};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -132,7 +132,7 @@ impl Fleet {
         let response = self.gateway.post(path, fields);
         let call = self.engine.next_call().await;
         let prompt = prompt_of(&call);
-        say(call, text);
+        send_text(call, text);
         (response.await, prompt)
     }
 }
@@ -149,7 +149,7 @@ fn body(path: &str, fields: Value) -> String {
     body.to_string()
 }
 
-fn say(call: Call, text: &str) {
+fn send_text(call: Call, text: &str) {
     call.answer(&[ids(text), vec![Toy::EOS]].concat(), "stop");
 }
 
@@ -173,7 +173,7 @@ fn prompt_of(call: &Call) -> String {
 }
 
 async fn send(request: RequestBuilder) -> Response {
-    patiently("a response", request.send()).await.unwrap()
+    in_time("a response", request.send()).await.unwrap()
 }
 
 async fn whole(response: Response) -> (u16, Value) {
@@ -186,7 +186,7 @@ async fn whole(response: Response) -> (u16, Value) {
 async fn events(response: Response) -> Vec<Value> {
     assert_eq!(response.status(), 200);
     assert!(response.headers()["content-type"].as_bytes().starts_with(b"text/event-stream"));
-    let text = patiently("a stream's end", response.text()).await.unwrap();
+    let text = in_time("a stream's end", response.text()).await.unwrap();
     let read = |event: &str| {
         let (name, data) = event.split_once("data: ")?;
         let data = if data == "[DONE]" { data.into() } else { data.parse::<Value>().unwrap() };
@@ -198,17 +198,17 @@ async fn events(response: Response) -> Vec<Value> {
 }
 
 /// Reads on until `text` has come.
-async fn hear(response: &mut Response, text: &str) {
+async fn read_text(response: &mut Response, text: &str) {
     let mut heard = String::new();
     while !heard.contains(text) {
-        let chunk = patiently(text, response.chunk()).await.unwrap();
+        let chunk = in_time(text, response.chunk()).await.unwrap();
         heard += str::from_utf8(&chunk.unwrap_or_else(|| panic!("no {text:?}: {heard}"))).unwrap();
     }
 }
 
 async fn read_to_close(mut socket: TcpStream) -> String {
     let mut text = String::new();
-    patiently("the connection's end", socket.read_to_string(&mut text)).await.unwrap();
+    in_time("the connection's end", socket.read_to_string(&mut text)).await.unwrap();
     text
 }
 

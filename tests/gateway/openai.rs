@@ -56,7 +56,7 @@ async fn a_stream_names_each_role_and_call_once_and_has_usage_only_if_asked() {
         let fields = json!({"stream": true, "n": 2, "tools": tools(), "stream_options": options, "colour": 1});
         let response = fleet.gateway.post(CHAT, fields);
         for _ in 0..2 {
-            say(fleet.engine.next_call().await, FULL_TURN);
+            send_text(fleet.engine.next_call().await, FULL_TURN);
         }
         let mut chunks = events(response.await).await;
         assert_eq!(chunks.pop().unwrap(), "[DONE]");
@@ -178,7 +178,7 @@ async fn each_model_is_listed_once_and_found_by_its_name() {
             }
         }
     };
-    let listed = patiently("both models", listed).await;
+    let listed = in_time("both models", listed).await;
     assert_eq!(column(&listed, "/id"), [MODEL, "other one"]);
     assert_eq!(listed[0]["max_model_len"], CONTEXT);
     for path in ["/v1/models/acme/Toy-2.5", "/v1/models/acme%2FToy-2.5"] {

@@ -175,7 +175,7 @@ async fn logprobs_are_those_of_the_text_however_the_engine_chunks_it() {
         for ids in said.chunks(size) {
             call.send(generate_response::Response::Chunk(scored_chunk(ids)));
         }
-        say(call, "");
+        send_text(call, "");
         let body = match stream {
             true => events(response.await).await.pop().unwrap()["response"].take(),
             false => whole(response.await).await.1,

@@ -38,22 +38,25 @@ async fn answer(call: Call, fleet: &mut Fleet, python: &mut Process) {
         next.answer(&[rest, &[Toy::EOS]].concat(), "stop");
     } else if prompt.contains("<s>tool: 1 row") {
         assert!(prompt.contains(r#"{"input": "SELECT 1"}"#), "{prompt}");
-        say(call, "One.");
+        send_text(call, "One.");
     } else if prompt.contains("<s>tool: 06:12") {
         assert!(prompt.contains("<think>Tables.</think>Let me see.") && prompt.contains("Brest"));
-        say(call, "At 06:12.");
+        send_text(call, "At 06:12.");
     } else if prompt.contains("As JSON") {
-        say(call, r#"{"port": "Brest"}"#);
+        send_text(call, r#"{"port": "Brest"}"#);
     } else if prompt.contains("sea__tide") {
-        say(call, &FULL_TURN.replace("tide", "sea__tide"));
+        send_text(call, &FULL_TURN.replace("tide", "sea__tide"));
     } else if prompt.contains("<tools>") && prompt.contains(r#""input""#) {
         let custom =
             r#"<tool_call>{"name": "sql", "arguments": {"input": "SELECT \"é\""}}</tool_call>"#;
-        say(call, &format!("{custom}{}", &FULL_TURN[FULL_TURN.find("<tool_call>").unwrap()..]));
+        send_text(
+            call,
+            &format!("{custom}{}", &FULL_TURN[FULL_TURN.find("<tool_call>").unwrap()..]),
+        );
     } else if prompt.contains("<tools>") {
-        say(call, FULL_TURN);
+        send_text(call, FULL_TURN);
     } else {
-        say(call, "Hello. Bye.");
+        send_text(call, "Hello. Bye.");
     }
 }
 

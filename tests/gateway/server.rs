@@ -57,7 +57,7 @@ async fn a_silent_stream_is_kept_alive() {
         streams.push((response.await, sign, call));
     }
     for (response, sign, _) in &mut streams {
-        hear(response, sign).await;
+        read_text(response, sign).await;
     }
 }
 
@@ -76,7 +76,7 @@ async fn sigterm_lets_open_requests_finish_and_refuses_new_ones() {
     }
     assert_eq!(fleet.gateway.ask(CHAT, json!({})).await.0, 503);
 
-    calls.into_iter().for_each(|call| say(call, "ok"));
+    calls.into_iter().for_each(|call| send_text(call, "ok"));
     assert_eq!(events(streamed.await).await.last().unwrap(), "[DONE]");
     assert_eq!(whole(folded.await).await.1["content"][0]["text"], "ok");
     assert!(fleet.gateway.process.exit().await.success());

@@ -35,7 +35,7 @@ impl StandIn {
 
     /// Answers the next request with these messages.
     pub async fn reply(&mut self, messages: Vec<Vec<u8>>) -> (String, Value) {
-        let job = patiently("a job", self.jobs.next()).await.unwrap();
+        let job = in_time("a job", self.jobs.next()).await.unwrap();
         for message in messages {
             self.bus.nats.publish(job.reply.clone().unwrap(), message.into()).await.unwrap();
         }

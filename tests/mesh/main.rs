@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use inferry_local::NatsServer;
-use inferry_testkit::{Bus, PacedEngine, Process, patiently, signal, spare_port};
+use inferry_testkit::{Bus, PacedEngine, Process, in_time, signal, spare_port};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -47,7 +47,7 @@ impl Server {
                 }
             }
         };
-        Self { bus: Bus::on(patiently("a server", started).await).await, folder }
+        Self { bus: Bus::on(in_time("a server", started).await).await, folder }
     }
 
     fn signal(&self, name: &str) {
@@ -98,7 +98,7 @@ impl Gateway {
         let url = format!("http://{}{path}", self.address);
         let request = body
             .map_or(self.client.get(&url), |body| self.client.post(&url).body(body.to_string()));
-        let response = patiently(path, request.send()).await.unwrap();
+        let response = in_time(path, request.send()).await.unwrap();
         (response.status().as_u16(), serde_json::from_str(&response.text().await.unwrap()).unwrap())
     }
 
@@ -147,7 +147,7 @@ impl Load {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         };
-        patiently("more answers", counted).await;
+        in_time("more answers", counted).await;
     }
 
     async fn finish(self) -> Vec<Value> {
@@ -162,5 +162,5 @@ impl Load {
 }
 
 async fn until_listed(gateway: &Gateway, models: Value) {
-    patiently("the models", async { while gateway.models().await != models {} }).await;
+    in_time("the models", async { while gateway.models().await != models {} }).await;
 }

@@ -38,7 +38,7 @@ async fn every_server_and_worker_restarts_and_the_model_is_swapped_and_no_reques
                 load.more(1).await;
             }
         };
-        patiently("the server's end", closed).await;
+        in_time("the server's end", closed).await;
         drop(bus);
         servers.push(Server::on(port, folder).await);
     }
@@ -81,7 +81,7 @@ async fn a_lame_duck_is_left_before_it_closes() {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
-    patiently("the client's move", moved).await;
+    in_time("the client's move", moved).await;
     worker.logged("NATS: disconnected").await;
 }
 
@@ -120,7 +120,7 @@ async fn a_held_models_jobs_and_rows_are_counted_until_a_worker_comes() {
                 .text()
                 .await
         };
-        patiently(line, async { while !scrape().await.unwrap().contains(line) {} }).await;
+        in_time(line, async { while !scrape().await.unwrap().contains(line) {} }).await;
     };
     assert_eq!(
         (gateway.models().await, gateway.complete("other", 1).await.0),

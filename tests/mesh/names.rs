@@ -38,7 +38,7 @@ async fn a_mapping_sends_a_tenth_to_a_canary_and_a_reload_rolls_that_back() {
     server.signal("HUP");
     let rolled_back =
         async { while served_by(&gateway, "prod", 200).await.contains(&json!("new")) {} };
-    patiently("the roll-back", rolled_back).await;
+    in_time("the roll-back", rolled_back).await;
 }
 
 #[tokio::test]
@@ -102,7 +102,7 @@ async fn jobs_for_a_mapped_name_go_around_a_paused_worker_if_they_may() {
         paused.signal("STOP");
         if permissions.is_empty() {
             some().await;
-            patiently("a detour", futures_util::StreamExt::next(&mut direct)).await.unwrap();
+            in_time("a detour", futures_util::StreamExt::next(&mut direct)).await.unwrap();
         } else {
             let resume = async {
                 tokio::time::sleep(Duration::from_secs(5)).await;

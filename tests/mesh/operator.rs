@@ -20,7 +20,7 @@ async fn an_operator_finds_and_cancels_jobs_and_drains_a_worker_and_no_caller_ca
     let mut worker =
         spawn("worker", &format!("worker --engine {} --max-concurrency 1", engine.url()));
     let id = worker.logged_after("worker=\"").await;
-    patiently("the worker", async { while run("operator", "jobs").await.0 != 0 {} }).await;
+    in_time("the worker", async { while run("operator", "jobs").await.0 != 0 {} }).await;
 
     let app = roles::log_in(async_nats::ConnectOptions::new(), "app")
         .connect(server.url())

@@ -135,7 +135,7 @@ async fn a_distant_site_is_listed_and_takes_what_spills_over() {
     hub.bus.reach(&mut distant).await;
     let gateway = Gateway::start(&hub.bus, "").await;
     until_listed(&gateway, json!(["distant", MODEL])).await;
-    patiently("both in status", async {
+    in_time("both in status", async {
         while !inferry(&hub.bus, "status").await.1.contains(" far ") {}
     })
     .await;

@@ -15,7 +15,7 @@ mod traces;
 use std::time::Duration;
 
 use inferry_proto::vllm_smg::ModelInfo;
-use inferry_testkit::{Bus, Inbox, Process, Script, ScriptedEngine, Toy, patiently};
+use inferry_testkit::{Bus, Inbox, Process, Script, ScriptedEngine, Toy, in_time};
 use serde_json::{Value, json};
 use site::Site;
 
@@ -77,7 +77,7 @@ fn http() -> reqwest::Client {
 /// Asks until there is an answer.
 async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
     let mut every = tokio::time::interval(Duration::from_millis(50));
-    patiently(what, async {
+    in_time(what, async {
         loop {
             every.tick().await;
             if let Some(answer) = ask().await {

@@ -1,4 +1,6 @@
 //! A worker on a real engine. `./dev real ENGINE` starts the engine and runs these.
+//!
+//! SGLang is sent no seed, because seeded sampling needs a compiled kernel that this CPU set-up lacks.
 
 #![cfg(test)]
 

@@ -6,7 +6,7 @@ use futures_util::future::{join_all, select_all};
 use futures_util::{StreamExt, TryStreamExt};
 use inferry_client::Error;
 use inferry_schemas::Job;
-use inferry_testkit::{Call, PacedEngine, chunk, patiently};
+use inferry_testkit::{Call, PacedEngine, chunk, in_time};
 
 use crate::*;
 
@@ -50,7 +50,7 @@ async fn until_held(
             every.tick().await;
         }
     };
-    patiently("the workers' holdings", watching).await;
+    in_time("the workers' holdings", watching).await;
 }
 
 async fn until_waiting(bus: &Bus, workers: usize, jobs: u64) {
@@ -203,7 +203,7 @@ async fn a_continuation_fails_in_time_if_only_another_revision_is_healthy() {
     frames.try_next().await.unwrap();
     let (engine, _worker) = fleet.add_worker(&["--revision", "2"]).await;
     drop((std::mem::replace(&mut fleet.engine, engine), call));
-    let outcome = patiently("the error", frames.answer()).await;
+    let outcome = in_time("the error", frames.answer()).await;
     assert!(matches!(outcome, Err(Error::Job(error)) if [409, 503].contains(&error.code)));
     assert!(fleet.engine.is_idle().await);
 }

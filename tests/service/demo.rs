@@ -46,5 +46,5 @@ async fn the_demo_answers_as_vllm_does_and_leaves_nothing_running() {
     demo.signal("INT");
     assert!(demo.exit().await.success());
     let gone = async { while async_nats::connect(&url).await.is_ok() {} };
-    inferry_testkit::patiently("the NATS server's end", gone).await;
+    inferry_testkit::in_time("the NATS server's end", gone).await;
 }

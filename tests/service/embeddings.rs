@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, TryStreamExt};
 use inferry_engine::Protocol;
 use inferry_schemas::{EncodingFormat, Event, Fold, Job, Vector};
-use inferry_testkit::{Embedder, patiently};
+use inferry_testkit::{Embedder, in_time};
 
 use crate::*;
 
@@ -128,7 +128,7 @@ async fn each_input_takes_a_slot_and_is_paid_for_once() {
     let fleet = Fleet::embedding(Embedder { held: HELD, ..vllm() }, &flags).await;
     let mut records = fleet.bus.nats.subscribe("llm.usage.v1.>").await.unwrap();
     let mut billed = async || {
-        let record = patiently("a record", records.next()).await.unwrap();
+        let record = in_time("a record", records.next()).await.unwrap();
         serde_json::from_slice::<Value>(&record.payload).unwrap()["prompt_tokens"].take()
     };
     let mut job = json!({"input": ["z", "z", "z", "z"], "stream": true});

@@ -5,6 +5,7 @@
 mod admission;
 mod affinity;
 mod ask;
+mod bundles;
 mod busy;
 mod client;
 #[cfg(feature = "demo")]
@@ -127,7 +128,7 @@ impl Fleet {
                 every.tick().await;
             }
         };
-        inferry_testkit::patiently(field, emptied).await;
+        inferry_testkit::in_time(field, emptied).await;
     }
 
     /// Runs a job, which must be the engine's next call and must succeed.

@@ -2,7 +2,7 @@
 
 use async_nats::Subscriber;
 use futures_util::StreamExt;
-use inferry_testkit::patiently;
+use inferry_testkit::in_time;
 
 use crate::*;
 
@@ -28,19 +28,19 @@ impl Puppet {
         let inbox = nats.subscribe(format!("llm.peer.v1.to.{ID}.*")).await.unwrap();
         let jobs = nats.subscribe(format!("llm.peer.v1.job.{ID}.*")).await.unwrap();
         let mut puppet = Self { nats, message, worker, inbox, jobs };
-        puppet.say(json!("status")).await;
-        puppet.hear().await;
+        puppet.publish(json!("status")).await;
+        puppet.receive().await;
         puppet
     }
 
-    async fn say(&mut self, body: Value) {
+    async fn publish(&mut self, body: Value) {
         self.message["seq"] = (self.message["seq"].as_u64().unwrap() + 1).into();
         self.message["body"] = body;
         self.nats.publish(self.worker.clone(), self.message.to_string().into()).await.unwrap();
     }
 
-    async fn hear(&mut self) -> Value {
-        serde_json::from_slice(&patiently("a message", self.inbox.next()).await.unwrap().payload)
+    async fn receive(&mut self) -> Value {
+        serde_json::from_slice(&in_time("a message", self.inbox.next()).await.unwrap().payload)
             .unwrap()
     }
 
@@ -48,10 +48,10 @@ impl Puppet {
     async fn take_job(&mut self, grant: u64) -> Value {
         let mut flow = Value::Null;
         while flow["waiting"].is_null() {
-            flow = self.hear().await["flows"][0].clone();
+            flow = self.receive().await["flows"][0].clone();
         }
-        self.say(json!({"grant": {"grant": grant, "flow": flow["flow"]}})).await;
-        let job = patiently("the job", self.jobs.next()).await.unwrap();
+        self.publish(json!({"grant": {"grant": grant, "flow": flow["flow"]}})).await;
+        let job = in_time("the job", self.jobs.next()).await.unwrap();
         let offer: Value =
             serde_json::from_str(job.headers.unwrap().get("Inferry-Offer").unwrap().as_str())
                 .unwrap();
@@ -79,8 +79,8 @@ async fn a_job_waits_on_if_its_peer_returns_it_and_fails_if_the_peer_says_nothin
     let (_running, call) = (fleet.stream(json!({})).await, fleet.engine.next_call().await);
     let mut waiting = fleet.stream(json!({})).await;
     let offer = peer.take_job(1).await;
-    while peer.hear().await["body"]["recall"].is_null() {}
-    peer.say(json!({"returned": offer})).await;
+    while peer.receive().await["body"]["recall"].is_null() {}
+    peer.publish(json!({"returned": offer})).await;
 
     peer.take_job(2).await;
     let error = &waiting.rest().await[0];
@@ -113,8 +113,8 @@ async fn a_bad_message_or_a_job_with_no_grant_changes_nothing() {
     peer.nats.publish_with_headers(subject, headers, r#"{"prompt":"x"}"#.into()).await.unwrap();
 
     fleet.assert_still_serves().await;
-    peer.say(json!({"recall": {"grant": 1, "job": 1}})).await;
-    assert_eq!(peer.hear().await["body"], json!({"returned": {"grant": 1, "job": 1}}));
+    peer.publish(json!({"recall": {"grant": 1, "job": 1}})).await;
+    assert_eq!(peer.receive().await["body"], json!({"returned": {"grant": 1, "job": 1}}));
     peer.nats.publish("stolen", "first".into()).await.unwrap();
     assert_eq!(stolen.next().await.unwrap().payload, "first");
 }

@@ -6,7 +6,7 @@ use async_nats::{Message, Subscriber};
 use futures_util::{StreamExt, TryStreamExt};
 use inferry_client::{Error, Frames};
 use inferry_schemas::{Event, FinishReason, Frame, Job};
-use inferry_testkit::{Call, chunk, patiently};
+use inferry_testkit::{Call, chunk, in_time};
 use tonic::Status;
 
 use crate::*;
@@ -16,7 +16,7 @@ fn job(fields: Value) -> Job {
 }
 
 /// Has the engine send `text`, and reads until the reader has its ids.
-async fn say(call: &Call, text: &[u8], frames: &mut Frames, read: &mut Vec<Frame>) {
+async fn send_text(call: &Call, text: &[u8], frames: &mut Frames, read: &mut Vec<Frame>) {
     call.send(chunk(&text.iter().copied().map(u32::from).collect::<Vec<_>>()));
     loop {
         read.push(frames.try_next().await.unwrap().unwrap());
@@ -28,7 +28,7 @@ async fn say(call: &Call, text: &[u8], frames: &mut Frames, read: &mut Vec<Frame
 
 /// The text of a whole stream, which must be well formed.
 async fn text_of(mut read: Vec<Frame>, frames: Frames) -> String {
-    read.extend(patiently("the rest", frames.try_collect::<Vec<_>>()).await.unwrap());
+    read.extend(in_time("the rest", frames.try_collect::<Vec<_>>()).await.unwrap());
     assert!(read.iter().map(|frame| frame.seq).eq(0..read.len() as u64));
     let (mut text, mut tokens) = (String::new(), 0);
     for frame in read {
@@ -54,7 +54,7 @@ async fn an_answer_outlives_a_killed_a_paused_and_a_stopping_worker_and_its_engi
     let mut call = fleet.engine.next_call().await;
     let (mut workers, mut sampled) = (vec![fleet.worker], b"x".to_vec());
     for (text, signal) in [(&b"a\xc3"[..], "KILL"), (b"\xb1", "TERM"), (b"b\xc3\xb1", "STOP")] {
-        say(&call, text, &mut frames, &mut read).await;
+        send_text(&call, text, &mut frames, &mut read).await;
         workers.last().unwrap().signal(signal);
         let flags = ["--engine", &fleet.engine.url(), "--drain-timeout", "0"];
         workers.push(fleet.bus.worker(INFERRY, &flags).await);
@@ -78,7 +78,7 @@ async fn a_nats_restart_costs_no_engine_call_even_under_a_constraint() {
     let job = job(json!({"regex": "[a-z]+"}));
     let (mut frames, mut read) = (fleet.client().stream(MODEL, &job).await.unwrap(), Vec::new());
     let call = fleet.engine.next_call().await;
-    say(&call, b"ab", &mut frames, &mut read).await;
+    send_text(&call, b"ab", &mut frames, &mut read).await;
 
     let (port, nats) = (fleet.bus.server.port(), fleet.bus.nats);
     drop(fleet.bus.server);
@@ -135,7 +135,7 @@ async fn a_job_that_kills_engines_is_given_up_but_a_busy_engine_is_waited_for() 
             }
         };
         let (client, job) = (fleet.client(), job(fields));
-        let (outcome, ()) = tokio::join!(patiently("the end", client.answer(MODEL, &job)), engine);
+        let (outcome, ()) = tokio::join!(in_time("the end", client.answer(MODEL, &job)), engine);
         assert!(matches!(outcome, Err(Error::Job(error)) if error.code == 503));
         fleet.assert_still_serves().await;
     }
@@ -147,7 +147,7 @@ async fn two_fingerprints_are_never_joined() {
     let client = fleet.client().with_patience(Duration::from_secs(1));
     let mut frames = client.stream(MODEL, &job(json!({}))).await.unwrap();
     let call = fleet.engine.next_call().await;
-    say(&call, b"a", &mut frames, &mut Vec::new()).await;
+    send_text(&call, b"a", &mut frames, &mut Vec::new()).await;
     let (upgraded, _worker) = fleet.add_worker(&["--revision", "2"]).await;
     fleet.worker.signal("TERM");
     assert!(matches!(frames.try_next().await, Err(Error::Job(error)) if error.code == 409));
@@ -213,7 +213,7 @@ impl Puppet {
     async fn answer(&mut self, frames: &[Value]) -> Value {
         loop {
             let Message { payload, reply, .. } =
-                patiently("the client", self.inbox.next()).await.unwrap();
+                in_time("the client", self.inbox.next()).await.unwrap();
             let body: Value = serde_json::from_slice(&payload).unwrap();
             if body["op"] != "renew" {
                 for frame in frames {
@@ -335,7 +335,7 @@ async fn a_slow_worker_gets_more_time_once_it_was_given_up_and_a_slow_caller_a_l
     );
 
     worker.answer(&[start()]).await;
-    let mut next = async || patiently("the client", worker.inbox.next()).await.unwrap();
+    let mut next = async || in_time("the client", worker.inbox.next()).await.unwrap();
     let mut replay = next().await;
     while replay.reply.is_none() {
         replay = next().await;

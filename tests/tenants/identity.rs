@@ -15,7 +15,7 @@ async fn a_job_keeps_its_tenant_when_it_moves_comes_in_parts_or_is_continued() {
     job.other.insert("user".into(), "u".repeat(3 << 20).into());
     let client = Client::new(fleet.bus.nats.clone()).with_tenant("a".parse().unwrap());
     let answer = tokio::spawn(async move { client.answer(MODEL, &job).await });
-    patiently("the job", async { while !fleet.output("status").await.contains("\na ") {} }).await;
+    in_time("the job", async { while !fleet.output("status").await.contains("\na ") {} }).await;
 
     fleet.add_worker(1).await;
     let call = fleet.engine.next_call().await;
@@ -75,7 +75,7 @@ async fn another_account_cannot_pose_as_any_tenant() {
     let options = roles::log_in(async_nats::ConnectOptions::new(), "partner");
     let nats = options.connect(server.url()).await.unwrap();
     let client = Client::new(nats.clone());
-    patiently("the worker", async { while client.models().await.unwrap().is_empty() {} }).await;
+    in_time("the worker", async { while client.models().await.unwrap().is_empty() {} }).await;
 
     let (info, victim) = ("Nats-Request-Info", r#"{"acc":"victim"}"#);
     let inside = format!("{info}: {victim}");
@@ -112,7 +112,7 @@ async fn a_name_is_only_text() {
     for name in names {
         let _inbox = fleet.send(name, json!({})).await;
         fleet.answer_next().await;
-        let message = patiently(name, records.next()).await.unwrap();
+        let message = in_time(name, records.next()).await.unwrap();
         assert_eq!(serde_json::from_slice::<Value>(&message.payload).unwrap()["tenant"], name);
         assert!(
             !message.subject.contains(['*', '>']) && subjects.insert(message.subject.to_string())

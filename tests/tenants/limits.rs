@@ -71,7 +71,7 @@ async fn a_row_that_has_begun_runs_all_its_choices_and_the_next_waits_for_tokens
     }
     let line = format!("batch status {} --json", id.trim());
     let stored = async { while !fleet.output(&line).await.contains(r#""succeeded":1"#) {} };
-    patiently("the row's result", stored).await;
+    in_time("the row's result", stored).await;
     assert!(fleet.engine.is_idle().await);
 }
 

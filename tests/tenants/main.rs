@@ -14,7 +14,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, future};
 use inferry_local::NatsServer;
 use inferry_proto::vllm_smg::ModelInfo;
-use inferry_testkit::{Bus, Call, Inbox, Process, Script, ScriptedEngine, Toy, patiently};
+use inferry_testkit::{Bus, Call, Inbox, Process, Script, ScriptedEngine, Toy, in_time};
 use serde_json::{Value, json};
 use tokio::process::Command;
 use tokio::time::Instant;
@@ -169,14 +169,14 @@ struct Records(async_nats::Subscriber);
 
 impl Records {
     async fn next(&mut self) -> Value {
-        let message = patiently("a usage record", self.0.next()).await.unwrap();
+        let message = in_time("a usage record", self.0.next()).await.unwrap();
         serde_json::from_slice(&message.payload).unwrap()
     }
 }
 
 impl Gateway {
     async fn call(&self, request: reqwest::RequestBuilder, key: &str) -> (u16, Value) {
-        let response = patiently("a response", request.bearer_auth(key).send()).await.unwrap();
+        let response = in_time("a response", request.bearer_auth(key).send()).await.unwrap();
         let status = response.status().as_u16();
         (status, serde_json::from_slice(&response.bytes().await.unwrap()).unwrap())
     }

@@ -15,7 +15,7 @@ async fn each_attempt_that_reached_an_engine_has_one_record_with_no_text() {
     let (start, _chunk) = (inbox.frame().await, inbox.frame().await);
     fleet.bus.send(start["control"].as_str().unwrap(), r#"{"op":"cancel"}"#).await;
 
-    let message = patiently("the record", records.next()).await.unwrap();
+    let message = in_time("the record", records.next()).await.unwrap();
     assert_eq!(message.subject.as_str(), format!("llm.usage.v1.a.{MODEL}"));
     assert!(message.headers.unwrap().get("Nats-Msg-Id").is_some());
     let mut record: Value = serde_json::from_slice(&message.payload).unwrap();

@@ -1,4 +1,6 @@
 //! Which results of earlier runs answer rows of this input.
+//!
+//! A good result's `request_id` ends in a hash of its row, so the output alone tells which rows have changed.
 
 use std::collections::{BTreeSet, HashMap};
 

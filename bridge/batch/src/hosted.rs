@@ -199,7 +199,7 @@ async fn download(store: &Store, manifest: &Manifest, progress: &Progress) -> Re
     let failed = Error::file("write in", &folder);
     let mut copy = tempfile::tempfile_in(&folder).map_err(&failed)?;
     for index in 0..file.chunks {
-        let chunk = progress.patiently(async || Ok(files.chunk(&file, index).await?)).await?;
+        let chunk = progress.with_retries(async || Ok(files.chunk(&file, index).await?)).await?;
         copy.write_all(&chunk).map_err(&failed)?;
     }
     let reading = Reading { max_bytes: Some(MAX_FILE_BYTES), ..Reading::default() };

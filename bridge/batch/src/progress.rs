@@ -102,7 +102,7 @@ impl Progress {
     }
 
     /// Starts `work` again for as long as JetStream is away.
-    pub(crate) async fn patiently<T>(
+    pub(crate) async fn with_retries<T>(
         &self,
         mut work: impl AsyncFnMut() -> Result<T, Error>,
     ) -> Result<T, Error> {

@@ -78,7 +78,7 @@ pub async fn results(
             _ => Err(inferry_store::Error::missing().into()),
         }
     };
-    let (info, ledger) = progress.patiently(fetch).await?;
+    let (info, ledger) = progress.with_retries(fetch).await?;
     write(&info, &ledger, &mut shelf, output, None, progress)
 }
 

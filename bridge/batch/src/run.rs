@@ -64,7 +64,7 @@ pub async fn run(
     }
 
     let mut passes = Passes { submission, plan, shelf, capacity: 0 };
-    let (mut info, ledger) = progress.patiently(async || passes.finish(&id).await).await?;
+    let (mut info, ledger) = progress.with_retries(async || passes.finish(&id).await).await?;
     // The good rows of another input are not this batch's to discard.
     let matcher = Matcher::new(input, &id);
     let is_good = |row| ledger.get(row).is_some_and(|entry| entry.state == State::Succeeded);

@@ -142,7 +142,7 @@ pub(crate) async fn fill(
             outcome => return outcome,
         }
     };
-    progress.patiently(attempt).await
+    progress.with_retries(attempt).await
 }
 
 /// The newest format that all these workers read.

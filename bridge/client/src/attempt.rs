@@ -3,13 +3,14 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use async_nats::{Message, StatusCode, Subscriber};
-use futures_util::{FutureExt, StreamExt};
+use async_nats::StatusCode;
+use futures_util::FutureExt;
 use inferry_schemas::timing::MAX_SILENCE;
 use inferry_schemas::{Control, ErrorKind, Event, Ping, Start, Subjects};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::Error;
+use crate::inbox::{Delivery, Inbox};
 use crate::publish::is_receipt;
 use crate::recovery::Recovery;
 
@@ -23,7 +24,7 @@ const RENEW_AFTER_BYTES: usize = 4 << 20;
 /// Replays in a row that may meet the same gap.
 const MAX_FRUITLESS_REPLAYS: u32 = 3;
 const RECONNECT_RETRY: Duration = Duration::from_millis(200);
-/// How long frames may pile up in the subscription, behind a full backlog.
+/// How long frames may pile up in the inbox, behind a full backlog.
 const STALL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Attempt<'a> {
@@ -64,7 +65,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Gives the reader the frames up to `done`.
-    pub async fn follow(&mut self, inbox: Subscriber) -> Result<(), Error> {
+    pub async fn follow(&mut self, inbox: Inbox) -> Result<(), Error> {
         let outcome = self.read_with_replays(inbox).await;
         if outcome.is_err() {
             self.job.send_control(Control::Cancel).await;
@@ -72,7 +73,7 @@ impl<'a> Attempt<'a> {
         outcome
     }
 
-    async fn read_with_replays(&mut self, inbox: Subscriber) -> Result<(), Error> {
+    async fn read_with_replays(&mut self, inbox: Inbox) -> Result<(), Error> {
         let (mut outcome, mut fruitless) = (self.read(inbox, MAX_SILENCE).await, 0);
         loop {
             let loss = match outcome {
@@ -107,7 +108,7 @@ impl<'a> Attempt<'a> {
         loop {
             self.job.connected().await?;
             let ask = encode(Control::Replay { from: self.next_seq });
-            let inbox = self.job.client.request(control.clone(), ask).await?;
+            let inbox = self.job.client.request_frames(control.clone(), ask).await?;
             let outcome = self.read(inbox, wait).await;
             if matches!(outcome, Err(Break::Lost(_))) && !self.is_answered {
                 self.job.retries.excuse(wait - REPLAY_WAIT);
@@ -132,7 +133,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Drops the inbox when it returns, so that the worker sees that nobody listens there.
-    async fn read(&mut self, mut inbox: Subscriber, first_wait: Duration) -> Result<(), Break> {
+    async fn read(&mut self, mut inbox: Inbox, first_wait: Duration) -> Result<(), Break> {
         self.is_answered = false;
         let mut cancel = pin!(self.job.reader.cancel().clone().cancelled_owned().fuse());
         let (mut now, renew_every) = (Instant::now(), self.job.renew_every());
@@ -145,11 +146,12 @@ impl<'a> Attempt<'a> {
             tokio::select! {
                 biased;
                 () = &mut cancel => wants_cancel = true,
-                message = inbox.next() => {
+                delivery = inbox.next() => {
+                    let delivery = delivery.ok_or_else(|| Break::Failed(Error::closed()))?;
                     now = Instant::now();
                     (silence_end, was_late) = (now + MAX_SILENCE, false);
-                    unrenewed_bytes += message.as_ref().map_or(0, |message| message.length);
-                    match self.take(message, now)? {
+                    unrenewed_bytes += delivery.body().len();
+                    match self.take(delivery, now)? {
                         Taken::Last => return Ok(()),
                         Taken::Other => {}
                         // A worker that doubts whether the caller is still there waits for this.
@@ -192,26 +194,26 @@ impl<'a> Attempt<'a> {
     }
 
     /// Not `async`: each stream would keep room for a frame, which is cold when the next one comes.
-    fn take(&mut self, message: Option<Message>, now: Instant) -> Result<Taken, Break> {
-        let message = message.ok_or_else(|| Break::Failed(Error::closed()))?;
-        if message.status == Some(StatusCode::NO_RESPONDERS) {
+    fn take(&mut self, delivery: Delivery, now: Instant) -> Result<Taken, Break> {
+        let (body, message) = (delivery.body(), delivery.message());
+        if message.is_some_and(|it| it.status == Some(StatusCode::NO_RESPONDERS)) {
             return Err(Break::Failed(Error::no_responders()));
         }
-        if is_receipt(&message) {
+        if is_receipt(body) {
             self.job.is_recorded = true;
             return Ok(Taken::Other);
         }
         self.is_answered = true;
         let gap = Break::Lost(Error::Gap { seq: self.next_seq });
         // The empty message comes after the last frame, so that one is lost.
-        if message.payload.is_empty() {
+        if body.is_empty() {
             return Err(gap);
         }
-        let frame = (self.job.client.encoding.decode(&message.payload))
+        let frame = (self.job.client.encoding.decode(body))
             .map_err(|error| Break::Failed(Error::protocol(error)))?;
         if let Event::Start(start) = &frame.event
             && let Some(secret) =
-                message.headers.as_ref().and_then(|it| it.get(Subjects::DIRECT_HEADER))
+                message.and_then(|it| it.headers.as_ref()?.get(Subjects::DIRECT_HEADER))
         {
             self.job.note_worker(start, secret.as_str());
         }
@@ -235,7 +237,7 @@ impl<'a> Attempt<'a> {
         }
         self.next_seq += 1;
         let is_done = matches!(frame.event, Event::Done(_));
-        Ok(match self.job.pass_on(frame.event, message.payload.len(), now) {
+        Ok(match self.job.pass_on(frame.event, body.len(), now) {
             _ if is_done => Taken::Last,
             true => Taken::Other,
             false => Taken::WithNoRoomLeft,

@@ -1,7 +1,7 @@
 //! What a client knows of the fleet: who serves what, and whether some of its workers have fallen silent.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::StatusCode;
@@ -12,7 +12,7 @@ use rand::seq::IteratorRandom;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Client, Error};
+use crate::{Client, Error, lock};
 
 /// How long a listing waits for the first worker.
 const FIRST_WAIT: Duration = Duration::from_secs(2);
@@ -239,8 +239,4 @@ impl Client {
                 .is_ok_and(|all| !all.is_empty() && all.iter().all(|served| served.model != model)),
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

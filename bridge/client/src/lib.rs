@@ -34,6 +34,7 @@ mod connect;
 mod error;
 mod fleet;
 mod frames;
+mod inbox;
 mod publish;
 mod reconnects;
 mod recovery;
@@ -41,7 +42,7 @@ mod retry;
 mod seen;
 mod tokenizer;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_nats::ConnectOptions;
@@ -55,6 +56,7 @@ pub use body::PreparedJob;
 pub use error::Error;
 use fleet::Fleet;
 pub use frames::Frames;
+use inbox::Inboxes;
 pub use inferry_schemas as schemas;
 use reconnects::Reconnects;
 use recovery::Recovery;
@@ -69,6 +71,8 @@ pub struct Client {
     retry: Arc<RetryPolicy>,
     reconnects: Arc<Reconnects>,
     fleet: Arc<Fleet>,
+    /// Subscribed to with the first job.
+    inboxes: Arc<tokio::sync::Mutex<Option<Arc<Inboxes>>>>,
     trace: Option<Arc<TraceContext>>,
     tenant: Tenant,
 }
@@ -83,6 +87,7 @@ impl Client {
             encoding: Encoding::default(),
             retry: Arc::default(),
             fleet: Arc::default(),
+            inboxes: Arc::default(),
             trace: None,
             tenant: Tenant::default(),
         }
@@ -246,4 +251,8 @@ impl Client {
     pub fn is_unsettled(&self) -> bool {
         !self.is_connected() || self.reconnects.is_recent()
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -5,13 +5,12 @@ use std::time::Duration;
 use async_nats::{HeaderMap, Message, StatusCode, Subscriber};
 use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
-use inferry_schemas::{Event, Part, Tenant, max_body_bytes};
+use inferry_schemas::{Bundle, Event, Part, Tenant, max_part_bytes};
 use tokio::time::timeout;
 
+use crate::inbox::Inbox;
 use crate::{Client, Error};
 
-/// Even where the server allows more: a link further on may not, and would be cut.
-const MAX_PAYLOAD: usize = 1 << 20;
 /// The server closes a connection that sends a line of over 4,096 bytes.
 const MAX_SUBJECT_BYTES: usize = 3072;
 /// For the connection to take a message, and for a worker to answer a part.
@@ -41,6 +40,9 @@ impl Client {
         mut headers: HeaderMap,
         mut body: impl Buf,
     ) -> Result<(), Error> {
+        if subject.len() > MAX_SUBJECT_BYTES {
+            return Err(Error::no_responders());
+        }
         let (size, total, mut offset) = (self.part_size(), body.remaining(), 0);
         while total - offset > size {
             headers.insert(Part::HEADER, Part::new(offset, total).to_string());
@@ -61,9 +63,24 @@ impl Client {
         subject: String,
         body: impl Buf,
     ) -> Result<Subscriber, Error> {
-        if subject.len() > MAX_SUBJECT_BYTES {
-            return Err(Error::no_responders());
-        }
+        let (address, inbox) = self.inbox().await?;
+        self.publish_pieces(subject, address, self.headers(), body).await?;
+        Ok(inbox)
+    }
+
+    /// The same for a job or a `replay`, whose frames may come in bundles.
+    pub(crate) async fn request_frames(
+        &self,
+        subject: String,
+        body: impl Buf,
+    ) -> Result<Inbox, Error> {
+        let (inbox, mut headers) = (self.job_inbox().await?, self.headers());
+        headers.insert(Bundle::HEADER, inbox.bundle().to_string());
+        self.publish_pieces(subject, inbox.address(), headers, body).await?;
+        Ok(inbox)
+    }
+
+    fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
         if self.encoding != Default::default() {
             headers.insert("Accept", self.encoding.media_type());
@@ -74,9 +91,7 @@ impl Client {
         if !self.tenant.is_default() {
             headers.insert(Tenant::HEADER, self.tenant.as_str());
         }
-        let (address, inbox) = self.inbox().await?;
-        self.publish_pieces(subject, address, headers, body).await?;
-        Ok(inbox)
+        headers
     }
 
     /// Publishes a small body that needs no answer.
@@ -85,7 +100,7 @@ impl Client {
     }
 
     pub(crate) fn part_size(&self) -> usize {
-        max_body_bytes(self.nats.max_payload().min(MAX_PAYLOAD)).max(1)
+        max_part_bytes(self.nats.max_payload())
     }
 
     async fn inbox(&self) -> Result<(String, Subscriber), Error> {
@@ -127,23 +142,23 @@ impl Client {
 }
 
 /// A JetStream stream that listens on the same subject answers too, with an acknowledgement.
-pub(crate) fn is_receipt(message: &Message) -> bool {
+pub(crate) fn is_receipt(body: &[u8]) -> bool {
     #[derive(serde::Deserialize)]
     struct Receipt {
         #[serde(rename = "stream")]
         _stream: String,
     }
     let starts = [&br#"{"stream""#[..], br#"{"error""#];
-    starts.iter().any(|start| message.payload.starts_with(start))
-        && serde_json::from_slice::<Receipt>(&message.payload).is_ok()
+    starts.iter().any(|start| body.starts_with(start))
+        && serde_json::from_slice::<Receipt>(body).is_ok()
 }
 
 pub(crate) async fn next_reply(inbox: &mut Subscriber) -> Option<Message> {
-    inbox.filter(|message| std::future::ready(!is_receipt(message))).next().await
+    inbox.filter(|message| std::future::ready(!is_receipt(&message.payload))).next().await
 }
 
 /// A connection that has lost its server takes only so many commands.
-async fn in_time<T, E: std::error::Error + Send + Sync + 'static>(
+pub(crate) async fn in_time<T, E: std::error::Error + Send + Sync + 'static>(
     command: impl Future<Output = Result<T, E>>,
 ) -> Result<T, Error> {
     timeout(SEND_TIMEOUT, command).await.map_err(|_| Error::away())?.map_err(Error::nats)

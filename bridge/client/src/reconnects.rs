@@ -1,7 +1,7 @@
 //! After a server's restart, workers may be later to reconnect than their callers.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::Statistics;
@@ -31,7 +31,7 @@ impl Reconnects {
     /// When the last reconnect was first noticed. Jobs call this now and then, or one of long ago
     /// would count as recent at the next failure.
     pub fn notice(&self) -> Option<Instant> {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = crate::lock(&self.known);
         let connects = self.statistics.connects.load(Relaxed);
         if connects > known.0 {
             *known = (connects, Some(Instant::now()));

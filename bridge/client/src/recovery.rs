@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use async_nats::Subscriber;
 use bytes::Buf;
 use inferry_schemas::timing::RENEW_EVERY;
 use inferry_schemas::{Control, ErrorKind, Event, JobError, JobKind, Start};
@@ -11,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::attempt::{Attempt, encode};
 use crate::body::{Body, PreparedJob};
 use crate::frames::Reader;
+use crate::inbox::Inbox;
 use crate::retry::Retries;
 use crate::seen::Seen;
 use crate::{Client, Error};
@@ -73,7 +73,7 @@ impl Recovery {
     }
 
     /// Sends the job now, unless that would mean waiting for a server or a worker.
-    pub async fn send_at_once(&mut self) -> Result<Option<Subscriber>, Error> {
+    pub async fn send_at_once(&mut self) -> Result<Option<Inbox>, Error> {
         let body = self.body.to_json()?;
         if !self.client.is_connected()
             || body.remaining() > self.client.part_size()
@@ -81,13 +81,13 @@ impl Recovery {
         {
             return Ok(None);
         }
-        match self.client.request(self.subject(), body).await {
+        match self.client.request_frames(self.subject(), body).await {
             Err(error) if error.is_transient() => Ok(None),
             outcome => outcome.map(Some),
         }
     }
 
-    pub async fn run(mut self, inbox: Option<Subscriber>) {
+    pub async fn run(mut self, inbox: Option<Inbox>) {
         let outcome = match self.deadline {
             None => self.attempts(inbox).await,
             Some(deadline) => {
@@ -110,7 +110,7 @@ impl Recovery {
         }
     }
 
-    async fn attempts(&mut self, mut inbox: Option<Subscriber>) -> Result<(), Error> {
+    async fn attempts(&mut self, mut inbox: Option<Inbox>) -> Result<(), Error> {
         while let Err(error) = self.attempt(inbox.take()).await {
             let error = error.about(&self.model);
             if let Err(error) = Box::pin(self.prepare_retry(error)).await {
@@ -169,7 +169,7 @@ impl Recovery {
         Ok(())
     }
 
-    async fn attempt(&mut self, inbox: Option<Subscriber>) -> Result<(), Error> {
+    async fn attempt(&mut self, inbox: Option<Inbox>) -> Result<(), Error> {
         let inbox = match inbox {
             Some(inbox) => inbox,
             None => {
@@ -214,7 +214,7 @@ impl Recovery {
         }
     }
 
-    async fn send(&mut self) -> Result<Subscriber, Error> {
+    async fn send(&mut self) -> Result<Inbox, Error> {
         self.connected().await?;
         if let Some(left) = self.time_left()? {
             self.body.attempt.timeout_ms = Some(left.as_millis().max(1) as i64);
@@ -223,7 +223,8 @@ impl Recovery {
         self.is_detour = detour.is_some();
         let body = self.body.to_json()?;
         let is_in_parts = body.remaining() > self.client.part_size();
-        let inbox = self.client.request(detour.unwrap_or_else(|| self.subject()), body).await?;
+        let inbox =
+            self.client.request_frames(detour.unwrap_or_else(|| self.subject()), body).await?;
         self.is_fresh &= !is_in_parts;
         Ok(inbox)
     }

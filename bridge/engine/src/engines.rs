@@ -98,7 +98,7 @@ impl Engines {
             it.info.weights.checkpoint.is_none()
                 || it.info.weights.checkpoint == info.weights.checkpoint
         };
-        let telling = profiles.filter(is_alike).find(|it| it.protocol.tells_weight_version());
+        let telling = profiles.filter(is_alike).find(|it| it.protocol.reports_weight_version());
         info.weights.version = telling.and_then(|it| it.info.weights.version.clone());
         if self.roster.roles().contains(&Role::Prefill) {
             info.capabilities.engine.push_str(" with a prefill server");

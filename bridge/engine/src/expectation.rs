@@ -43,7 +43,7 @@ impl Expectation {
     /// How a server's weights differ from the worker's, if they do.
     pub(crate) fn other_weights(self, profile: &Profile, fleet: &Weights) -> Option<String> {
         let Weights { checkpoint, version, adapter } = &profile.info.weights;
-        let tells_version = profile.protocol.tells_weight_version();
+        let tells_version = profile.protocol.reports_weight_version();
         let difference = match (checkpoint, &fleet.checkpoint) {
             _ if adapter.is_some() != fleet.adapter.is_some() => {
                 return Some("only one of it and the worker has the LoRA adapter".to_owned());

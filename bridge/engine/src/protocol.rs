@@ -32,7 +32,7 @@ impl Protocol {
     }
 
     /// If so, no version is a version too.
-    pub(crate) fn tells_weight_version(self) -> bool {
+    pub(crate) fn reports_weight_version(self) -> bool {
         self.is_sglang() || self == Self::VllmNative
     }
 

@@ -187,14 +187,16 @@ impl View<'_> {
         drop(known);
         let mut served = self.workers().await?;
         served.extend(self.held_without(&served));
-        match served.as_slice() {
-            [] => Err(http_error(404, "model_not_found", "no worker serves any model")),
-            [only, rest @ ..] if rest.iter().all(|it| it.own_name() == only.own_name()) => {
+        match ServedModel::only(&served) {
+            None if served.is_empty() => {
+                Err(http_error(404, "model_not_found", "no worker serves any model"))
+            }
+            Some(only) => {
                 let found = (only.model.clone(), Instant::now());
                 self.fleet.only_models.lock().await.insert(self.tenant.clone(), found);
                 Ok(only.model.clone())
             }
-            _ => {
+            None => {
                 let message = "model: is required, since the fleet serves several";
                 Err(JobError::new(ErrorKind::InvalidJob, message).with_param("model"))
             }

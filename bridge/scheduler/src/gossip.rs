@@ -78,11 +78,11 @@ impl Gossip {
 
 impl Scheduler {
     /// Takes a message's status. Returns whether its sender is a peer.
-    pub(crate) fn hear(&mut self, message: &Message) -> bool {
+    pub(crate) fn receive(&mut self, message: &Message) -> bool {
         if message.from == self.config.id || message.version != VERSION {
             return false;
         }
-        match self.peers.hear(message, self.config.fingerprint, self.now) {
+        match self.peers.receive(message, self.config.fingerprint, self.now) {
             Heard::Stranger => {
                 self.send(message.from, Body::Status);
                 self.send_windows(message.from);

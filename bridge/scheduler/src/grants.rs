@@ -89,7 +89,7 @@ impl Scheduler {
             Body::Job { grant, job: theirs, bytes, .. }
                 if let Some(terms) = self.use_grant(message.from, grant, theirs, bytes) =>
             {
-                self.hear(message);
+                self.receive(message);
                 self.reserve(terms, true);
                 self.hold_permit(job, terms.flow.tenant);
                 self.grants.expected.insert(job, terms);

@@ -173,7 +173,7 @@ impl Scheduler {
                 self.policy = policy;
                 self.regate();
             }
-            Event::Received(message) if self.hear(&message) => {
+            Event::Received(message) if self.receive(&message) => {
                 self.on_message(message.from, message.body)
             }
             Event::Received(_) => {}

@@ -57,7 +57,7 @@ impl Peers {
         Self { by_id: BTreeMap::new(), changed: now }
     }
 
-    pub fn hear(&mut self, message: &Message, fingerprint: u64, now: Instant) -> Heard {
+    pub fn receive(&mut self, message: &Message, fingerprint: u64, now: Instant) -> Heard {
         let (&Message { from, seq, status, .. }, known) = (message, self.by_id.len());
         if known == MAX_PEERS && !self.by_id.contains_key(&from) {
             return Heard::NoRoom;

@@ -2,6 +2,9 @@
 //!
 //! A prompt has two homes among the workers. Whoever starts it tells them, and whoever gets a
 //! prompt asks them. If anything fails, the job waits here as if there were no affinity.
+//!
+//! Each fingerprint has its own directory. If all prompts start alike, one worker is a home for all of
+//! them, and handles three small messages for each job.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -68,7 +71,7 @@ impl Search {
     }
 
     /// Returns whether the peer was waited for.
-    fn hear_from(&mut self, peer: PeerId) -> bool {
+    fn note_reply(&mut self, peer: PeerId) -> bool {
         self.awaited.extract_if(.., |awaited| *awaited == peer).count() > 0
     }
 }
@@ -143,7 +146,7 @@ impl Scheduler {
     pub(crate) fn on_holders(&mut self, peer: PeerId, job: JobId, holders: &[Holder]) {
         let search = self.placement.searches.get_mut(&job).filter(|search| search.claims == 0);
         let is_in_time = search.is_some_and(|search| {
-            search.hear_from(peer) && {
+            search.note_reply(peer) && {
                 search.add(holders);
                 true
             }
@@ -154,7 +157,7 @@ impl Scheduler {
 
     pub(crate) fn on_busy(&mut self, peer: PeerId, job: JobId) {
         if let Some(search) = self.placement.searches.get_mut(&job).filter(|it| it.claims > 0) {
-            search.hear_from(peer);
+            search.note_reply(peer);
         }
         self.go_on(job);
     }
@@ -179,7 +182,7 @@ impl Scheduler {
     pub(crate) fn end_searches_at(&mut self, peer: PeerId) {
         let searches = self.placement.searches.iter_mut();
         for job in
-            Vec::from_iter(searches.filter_map(|(job, it)| it.hear_from(peer).then_some(*job)))
+            Vec::from_iter(searches.filter_map(|(job, it)| it.note_reply(peer).then_some(*job)))
         {
             self.go_on(job);
         }

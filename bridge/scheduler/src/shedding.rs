@@ -74,6 +74,7 @@ impl Shedding {
     }
 
     /// Errs on the long side, since under overload every job starts as late as this allows.
+    /// The latest live jobs' mean and twice their deviation, or less if `max_tokens` allows no more, plus a quarter.
     fn time_needed(&self, max_tokens: u32) -> Option<Duration> {
         let typical = self.typical?;
         let at_most = f64::from(max_tokens) * typical.seconds / typical.tokens;

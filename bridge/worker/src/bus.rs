@@ -10,6 +10,8 @@ use inferry_schemas::{ErrorKind, JobError, Subjects, TraceContext};
 use inferry_store::ApiPrefix;
 use tokio_util::task::TaskTracker;
 
+use crate::reply::Outbox;
+
 /// A publish waits while the connection's queue is full. A dead server must not hold an engine call.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
 /// Answers to control messages, parts and peers that wait to be published. More are dropped.
@@ -17,6 +19,7 @@ const MAX_BACKGROUND: usize = 16_384;
 
 pub(crate) struct Bus {
     pub nats: async_nats::Client,
+    pub outbox: Arc<Outbox>,
     pub subjects: Subjects,
     pub jetstream: ApiPrefix,
     pub worker: String,
@@ -28,6 +31,7 @@ pub(crate) struct Bus {
 impl Bus {
     pub fn new(nats: async_nats::Client, subjects: Subjects, jetstream: ApiPrefix) -> Self {
         Self {
+            outbox: Outbox::start(nats.clone()),
             nats,
             subjects,
             jetstream,
@@ -57,6 +61,7 @@ impl Bus {
     pub async fn flush(&self) {
         self.background.close();
         self.background.wait().await;
+        self.outbox.flush().await;
         let subject = self.subjects.peer("echo", &new_secret());
         if let Ok(mut echo) = self.nats.subscribe(subject.clone()).await
             && self.nats.publish(subject, "".into()).await.is_ok()

@@ -67,10 +67,10 @@ impl Operator {
             _ => return,
         };
         replies.bus.in_background(async move {
-            let pages = jobs.chunks((max_part_bytes(&asker.nats) / JOB_BYTES).max(1));
+            let pages = jobs.chunks((max_part_bytes(asker.nats()) / JOB_BYTES).max(1));
             for jobs in pages.chain(jobs.is_empty().then_some(&[][..])) {
                 let page = OperatorReply { worker: worker.clone(), jobs: jobs.to_vec() };
-                asker.publish(serde_json::to_vec(&page).unwrap_or_default().into(), None).await?;
+                asker.publish(&serde_json::to_vec(&page).unwrap_or_default(), None).await?;
             }
             Ok(())
         });

@@ -5,7 +5,7 @@ use futures_util::StreamExt;
 use inferry_local::NatsServer;
 use serde_json::Value;
 
-use crate::{Process, patiently};
+use crate::{Process, in_time};
 
 pub struct Bus {
     pub server: NatsServer,
@@ -33,7 +33,7 @@ impl Bus {
     pub async fn reach(&self, worker: &mut Process) {
         let ping = format!("$SRV.PING.inferry.{}", worker.logged_after("worker=\"").await);
         let answered = async { while self.nats.request(ping.clone(), "".into()).await.is_err() {} };
-        patiently("the worker's subscriptions", answered).await;
+        in_time("the worker's subscriptions", answered).await;
     }
 
     pub async fn send(&self, subject: &str, body: impl Into<Vec<u8>>) -> Inbox {
@@ -67,7 +67,7 @@ impl Inbox {
     }
 
     pub async fn message(&mut self) -> Message {
-        patiently("a reply", self.0.next()).await.unwrap()
+        in_time("a reply", self.0.next()).await.unwrap()
     }
 
     pub async fn any_frame(&mut self) -> Value {

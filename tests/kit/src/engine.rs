@@ -21,7 +21,7 @@ use tonic::transport::ServerTlsConfig;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Status};
 
-use crate::{Recording, patiently};
+use crate::{Recording, in_time};
 
 pub type Answering = Arc<dyn Fn(&[u8]) -> Option<Vec<Vec<u8>>> + Send + Sync>;
 
@@ -125,7 +125,7 @@ impl ScriptedEngine {
     }
 
     pub async fn next_call(&self) -> Call {
-        patiently("an engine call", async { self.calls.lock().await.recv().await }).await.unwrap()
+        in_time("an engine call", async { self.calls.lock().await.recv().await }).await.unwrap()
     }
 
     /// All calls from now on, in place of [`Self::next_call`].
@@ -190,7 +190,7 @@ impl Call {
 
     /// Returns once the worker has cancelled the call.
     pub async fn aborted(&self) {
-        patiently("the call's abort", self.closed()).await;
+        in_time("the call's abort", self.closed()).await;
     }
 
     pub(crate) async fn closed(&self) {

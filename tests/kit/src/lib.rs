@@ -30,7 +30,7 @@ pub use recording::Recording;
 pub use toy::Toy;
 
 /// Fails a test that would otherwise hang.
-pub async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
+pub async fn in_time<T>(what: &str, work: impl Future<Output = T>) -> T {
     let outcome = tokio::time::timeout(Duration::from_secs(120), work).await;
     outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }

@@ -9,7 +9,7 @@ use tokio::process::Command;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::{Call, Process, Script, ScriptedEngine, Toy, complete, patiently, scored_chunk, story};
+use crate::{Call, Process, Script, ScriptedEngine, Toy, complete, in_time, scored_chunk, story};
 
 const PROCESS_VARIABLE: &str = "PACED_ENGINE";
 
@@ -52,7 +52,7 @@ impl PacedEngine {
                 let counts = counts.clone();
                 tokio::spawn(async move {
                     tokio::select! {
-                        () = tell(&call, pace) => {}
+                        () = answer(&call, pace) => {}
                         () = call.closed() => {}
                     }
                     counts.send_modify(|n| n.open -= 1);
@@ -75,7 +75,7 @@ impl PacedEngine {
     }
 
     pub async fn until(&self, holds: impl FnMut(&Calls) -> bool) {
-        patiently("a count of engine calls", self.calls.clone().wait_for(holds)).await.unwrap();
+        in_time("a count of engine calls", self.calls.clone().wait_for(holds)).await.unwrap();
     }
 }
 
@@ -85,7 +85,7 @@ impl Drop for PacedEngine {
     }
 }
 
-async fn tell(call: &Call, pace: Duration) {
+async fn answer(call: &Call, pace: Duration) {
     let params = call.params();
     let limit = params.max_tokens.map_or(usize::MAX, |limit| limit as usize);
     for (position, id) in story::after(call.prompt(), params.seed).take(limit) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use inferry_local::NatsServer;
 
-use crate::patiently;
+use crate::in_time;
 
 /// A TCP port that stays free while its server is down. It lies below those that the system hands
 /// out, and holding its UDP twin keeps other test programs from choosing it.
@@ -37,7 +37,7 @@ pub(crate) async fn start_on(port: u16, arguments: &[&str]) -> NatsServer {
             }
         }
     };
-    patiently("a server's restart", started).await
+    in_time("a server's restart", started).await
 }
 
 fn is_free(port: u16) -> bool {

@@ -4,7 +4,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
 
-use crate::patiently;
+use crate::in_time;
 
 /// A child process whose output is kept. Dropping it kills the process.
 pub struct Process {
@@ -48,7 +48,7 @@ impl Process {
 
     pub async fn logged_times(&mut self, text: &str, times: usize) {
         let is_enough = |log: &Vec<u8>| String::from_utf8_lossy(log).matches(text).count() >= times;
-        patiently(text, self.stderr.wait_for(is_enough)).await.unwrap();
+        in_time(text, self.stderr.wait_for(is_enough)).await.unwrap();
     }
 
     /// The word that follows `before` in the log, once its line is there.
@@ -57,7 +57,7 @@ impl Process {
             let log = String::from_utf8_lossy(log);
             Some(log.split_once(before)?.1.split_once(['"', ' ', '\n'])?.0.to_owned())
         };
-        let _ = patiently(before, self.stderr.wait_for(|log| find(log).is_some())).await;
+        let _ = in_time(before, self.stderr.wait_for(|log| find(log).is_some())).await;
         find(&self.stderr.borrow()).unwrap_or_else(|| panic!("no {before:?} in {}", self.stderr()))
     }
 
@@ -68,7 +68,7 @@ impl Process {
 
     /// Waits for the process's end and the last of its output.
     pub async fn exit(&mut self) -> ExitStatus {
-        patiently("the process's exit", async {
+        in_time("the process's exit", async {
             while self.stdout.changed().await.is_ok() || self.stderr.changed().await.is_ok() {}
             self.child.wait().await.unwrap()
         })
@@ -83,7 +83,7 @@ pub fn signal(process_id: u32, name: &str) {
 
 async fn appears(output: &mut watch::Receiver<Vec<u8>>, text: &str) -> bool {
     let has_text = |bytes: &Vec<u8>| String::from_utf8_lossy(bytes).contains(text);
-    patiently(text, output.wait_for(has_text)).await.is_ok()
+    in_time(text, output.wait_for(has_text)).await.is_ok()
 }
 
 fn keep(mut pipe: impl AsyncRead + Send + Unpin + 'static) -> watch::Receiver<Vec<u8>> {

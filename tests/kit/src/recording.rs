@@ -4,6 +4,7 @@ use serde_json::Value;
 use tonic::{Code, Status};
 
 /// One real call, from `tests/recordings`.
+/// Its JSON view leaves out zeros. In `sglang-native`, the model's folder was renamed to one of the same length.
 pub struct Recording(pub Value);
 
 impl Recording {

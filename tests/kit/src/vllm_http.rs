@@ -4,7 +4,7 @@ use async_nats::{Client, Request};
 use inferry_local::DEMO_MODEL;
 use serde_json::{Value, json};
 
-use crate::{Recording, patiently};
+use crate::{Recording, in_time};
 
 /// Greedy, with no constraint, so any correct engine gives these answers for SmolLM2.
 pub const PLAIN: [&str; 12] = [
@@ -41,7 +41,7 @@ pub async fn ask(nats: &Client, job: &Value) -> Value {
     let kind = if job["messages"].is_null() { "completion" } else { "chat" };
     let request = Request::new().payload(job.to_string().into()).timeout(None);
     let reply = nats.send_request(format!("llm.v1.{kind}.{DEMO_MODEL}"), request);
-    serde_json::from_slice(&patiently("a result", reply).await.unwrap().payload).unwrap()
+    serde_json::from_slice(&in_time("a result", reply).await.unwrap().payload).unwrap()
 }
 
 /// Sends the recorded request as a job, and returns our reply with the recording.

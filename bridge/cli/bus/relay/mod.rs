@@ -90,7 +90,7 @@ impl Relay {
     }
 
     /// What the crate hears of a server's `INFO`.
-    fn told(&self, mut info: Fields) -> Vec<u8> {
+    fn filtered_info(&self, mut info: Fields) -> Vec<u8> {
         info.remove("tls_required");
         if let Some((own, most)) = info.get_mut("max_payload").zip(self.max_payload) {
             *own = own.as_u64().unwrap_or(u64::MAX).min(most.into()).into();
@@ -116,7 +116,7 @@ impl Relay {
         let (from_crate, mut to_crate) = local.split();
         let mut from_crate = BufReader::with_capacity(BUFFER_BYTES, from_crate);
         let nonce = info.get("nonce").and_then(Value::as_str).unwrap_or_default().to_owned();
-        to_crate.write_all(&self.told(info)).await?;
+        to_crate.write_all(&self.filtered_info(info)).await?;
         let mut login =
             timeout(CONNECT_TIMEOUT, read_greeting(&mut from_crate, "CONNECT")).await??;
         if login.insert("name".into(), NAME.into()).is_none_or(|name| name != *self.secret) {
@@ -135,7 +135,7 @@ impl Relay {
                     Op::Info(line) => {
                         let info = fields(&line, "INFO").unwrap_or_default();
                         self.servers.discover(&server, &info);
-                        Some(self.told(info)[..].into())
+                        Some(self.filtered_info(info)[..].into())
                     }
                     Op::Unreadable => {
                         self.note_dropped();

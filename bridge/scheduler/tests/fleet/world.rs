@@ -59,7 +59,7 @@ enum Step {
     Send(usize),
     Parsed(JobId, Instant),
     Offer(usize, Message),
-    Tell(Event),
+    Deliver(Event),
     Timer,
     Fetch(JobId, usize),
     Renew(JobId),
@@ -114,7 +114,7 @@ impl World {
             pending: 0,
         };
         (0..world.workers.len())
-            .for_each(|at| world.tell(at, Event::Policy(world.scenario.policy.clone())));
+            .for_each(|at| world.deliver(at, Event::Policy(world.scenario.policy.clone())));
         world.scenario.jobs.reverse();
         for _ in 0..world.scenario.callers.unwrap_or(world.scenario.jobs.len()) {
             let job = world.scenario.jobs.pop().unwrap();
@@ -186,27 +186,27 @@ impl World {
             Step::Offer(number, message) => {
                 let job = self.hold(at, number);
                 self.plan(ms(1), at, Step::Parsed(job, message.job_arrived(self.epoch + self.now)));
-                self.tell(at, Event::Offered(job, message));
+                self.deliver(at, Event::Offered(job, message));
             }
-            Step::Tell(event) => {
+            Step::Deliver(event) => {
                 if let Event::EngineHealth(is_healthy) = event {
                     self.workers[at].has_engine = is_healthy;
                     self.ledger.disturb(self.now);
                 }
-                self.tell(at, event);
+                self.deliver(at, event);
             }
             Step::Timer if worker.timer.is_some_and(|timer| timer <= self.now) => {
                 self.workers[at].timer = None;
-                self.tell(at, Event::Timeout);
+                self.deliver(at, Event::Timeout);
             }
             Step::Begin(job) if let Some(number) = held(job) => {
-                self.tell(at, Event::Began(job, self.ledger.jobs[number].gives_way()));
+                self.deliver(at, Event::Began(job, self.ledger.jobs[number].gives_way()));
             }
             Step::Finish(job) if let Some(number) = held(job) => {
                 let Job { length: time, tenant, .. } = self.ledger.jobs[number].job;
-                self.tell(at, Event::Spent(tenant, TOKENS));
+                self.deliver(at, Event::Spent(tenant, TOKENS));
                 self.end(at, job, Outcome::Answered);
-                self.tell(at, Event::Measured { time, tokens: Some(TOKENS) });
+                self.deliver(at, Event::Measured { time, tokens: Some(TOKENS) });
             }
             Step::GiveWay(job) if let Some(number) = held(job) => self.give_way(at, job, number),
             Step::Cancel(number) => self.cancel(number),
@@ -258,13 +258,13 @@ impl World {
             prefix: (is_movable && !blocks.is_empty()).then(|| prefix_of(blocks)),
         };
         self.ledger.queued(self.now, number, ticket.class, is_movable);
-        self.tell(at, Event::Arrived(id, ticket));
+        self.deliver(at, Event::Arrived(id, ticket));
     }
 
     fn end(&mut self, at: usize, job: JobId, outcome: Outcome) {
         let number = self.workers[at].jobs.remove(&job).unwrap();
         self.ledger.ended(number, at, outcome);
-        self.tell(at, Event::Ended(job));
+        self.deliver(at, Event::Ended(job));
         if let Some(next) = self.scenario.jobs.pop() {
             self.submit(ms(5), next);
         }
@@ -290,7 +290,7 @@ impl World {
                 let start = record.start.filter(|_| record.job.timeout.is_some());
                 self.end(at, job, Outcome::Cancelled);
                 if let Some((start, _)) = start {
-                    self.tell(at, Event::Measured { time: self.now - start, tokens: None });
+                    self.deliver(at, Event::Measured { time: self.now - start, tokens: None });
                 }
             }
             None => self.plan(ms(100), at, Step::Cancel(number)),
@@ -301,7 +301,7 @@ impl World {
         if self.ledger.jobs[number].gives_way() != GivesWay::Never {
             self.ledger.paused(self.now, number, at);
             self.workers[at].jobs.remove(&job);
-            self.tell(at, Event::Ended(job));
+            self.deliver(at, Event::Ended(job));
             let (job, arrived) = (self.hold(at, number), self.ledger.jobs[number].arrived);
             self.arrive(at, job, self.epoch + arrived, false);
         }
@@ -319,7 +319,7 @@ impl World {
             for _ in waiting..wanted * usize::from(worker.is_alive && !worker.is_draining) {
                 let job = self.new_id();
                 self.workers[at].placeholders.insert(job, batch);
-                self.tell(at, Event::RowWaits(job, tenant));
+                self.deliver(at, Event::RowWaits(job, tenant));
             }
         }
     }
@@ -327,7 +327,7 @@ impl World {
     fn fetch(&mut self, at: usize, job: JobId, batch: usize) {
         self.workers[at].fetching -= 1;
         let (rows, row) = &mut self.scenario.batches[batch];
-        let Some(left) = rows.checked_sub(1) else { return self.tell(at, Event::Ended(job)) };
+        let Some(left) = rows.checked_sub(1) else { return self.deliver(at, Event::Ended(job)) };
         *rows = left;
         let number = self.ledger.add(row.clone(), true);
         self.take(at, job, number);
@@ -359,17 +359,17 @@ impl World {
                 self.ledger.disturb(self.now + time + ms(250) * self.workers.len().max(4) as u32);
             }
             Fault::EngineDown(time) => {
-                self.plan(Duration::ZERO, at, Step::Tell(Event::EngineHealth(false)));
-                self.plan(time, at, Step::Tell(Event::EngineHealth(true)));
+                self.plan(Duration::ZERO, at, Step::Deliver(Event::EngineHealth(false)));
+                self.plan(time, at, Step::Deliver(Event::EngineHealth(true)));
             }
             Fault::Drained => {
                 worker.is_draining = true;
-                self.plan(Duration::ZERO, at, Step::Tell(Event::Drain));
+                self.plan(Duration::ZERO, at, Step::Deliver(Event::Drain));
             }
         }
     }
 
-    fn tell(&mut self, at: usize, event: Event) {
+    fn deliver(&mut self, at: usize, event: Event) {
         if !self.workers[at].is_alive {
             return;
         }
@@ -437,7 +437,7 @@ impl World {
             Action::Send(to, message) => {
                 let is_grant = matches!(message.body, Body::Grant { .. });
                 let ambush = self.ambush.take_if(|(victim, _)| *victim == at && is_grant);
-                self.transmit(at, to, Step::Tell(Event::Received(message)));
+                self.transmit(at, to, Step::Deliver(Event::Received(message)));
                 if let Some((_, fault)) = ambush {
                     self.pending += 1;
                     self.plan(Duration::ZERO, at, Step::Strike(fault));
@@ -449,7 +449,7 @@ impl World {
                         self.transmit(
                             at,
                             PeerId(to as u64),
-                            Step::Tell(Event::Received(message.clone())),
+                            Step::Deliver(Event::Received(message.clone())),
                         );
                     }
                 }
@@ -463,7 +463,7 @@ impl World {
         if self.workers[from].cut_until.max(self.workers[to].cut_until) > self.now {
             return;
         } else if !self.workers[to].is_alive {
-            return self.plan(delay, from, Step::Tell(Event::Unreachable(peer)));
+            return self.plan(delay, from, Step::Deliver(Event::Unreachable(peer)));
         }
         // A link keeps its order, but for the stragglers.
         let usual = delay / (1 + (from * 7 + to * 3) as u32 % 4);

@@ -1,5 +1,9 @@
 //! A template that renders an earlier call shows how the model writes one. At load, sample turns
 //! are rendered, rows are derived from how they differ, and each is proved by reading them back.
+//!
+//! A learnt format that equals a named one takes its name, and so also reads its other dialects. If a
+//! template renders no earlier reasoning, the first named pair of markers that it mentions is taken. A new
+//! way to spell arguments needs a `Body` in `format/row.rs`, and a way to recognise it in `body.rs`.
 
 mod body;
 mod common;

@@ -1,5 +1,9 @@
 //! The markers of a call between tags. Models drop, repeat and misspell these, so each place also
 //! takes one such slip, where what is around it leaves one reading.
+//!
+//! Other slips are read elsewhere in the scanner: a call without its outer tags, if it names one of the
+//! job's tools; a missing closing tag before the next call; an empty or `None` number, as null. JSON with
+//! no opening marker stays text if the format has one.
 
 use super::edges::{Action, Edges};
 use super::marker::AHEAD;

@@ -1,4 +1,7 @@
 //! A call that is one JSON object, with its members in any order.
+//!
+//! With no `arguments` member, the other members are the arguments, except `"type": "function"` and
+//! Mistral's `id`.
 
 use super::json::{Json, Nesting};
 use super::parts::Parts;

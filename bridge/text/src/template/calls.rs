@@ -110,6 +110,7 @@ fn paired(calls: &[Value], results: impl Iterator<Item = Turn>) -> Vec<(usize, T
     results.enumerate().map(pair).collect()
 }
 
+/// Nine letters and digits, or Kimi's `functions.NAME:POSITION`, if the template needs that.
 fn fit_id(call: &mut Value, position: usize, features: &TemplateFeatures) {
     let id = call["id"].as_str().unwrap_or_default();
     if features.needs_named_ids && !id.starts_with(NAMESPACE) {

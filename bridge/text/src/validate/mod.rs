@@ -90,6 +90,10 @@ pub fn check_values(kind: JobKind, job: &Job) -> Result<(), JobError> {
 }
 
 impl Checked {
+    pub fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
+    }
+
     /// Renders and tokenizes the job that was checked. A long prompt makes this slow.
     ///
     /// The ids of tool calls derive from `job.job_id`.

@@ -7,7 +7,7 @@ use crate::families::*;
 use crate::wheel::TEMPLATES;
 use crate::*;
 
-fn say(role: &str, content: &str) -> Value {
+fn message(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
@@ -34,8 +34,8 @@ fn own(source: &str) -> Arc<Model> {
 
 #[test]
 fn every_template_takes_system_turns_anywhere_and_parallel_calls() {
-    let (user, answer) = (say("user", "Hej"), say("assistant", "Ho"));
-    let [first, second] = ["Rule_one", "Rule_two"].map(|text| say("system", text));
+    let (user, answer) = (message("user", "Hej"), message("assistant", "Ho"));
+    let [first, second] = ["Rule_one", "Rule_two"].map(|text| message("system", text));
     let mut faults = Vec::new();
     for name in TEMPLATES.keys() {
         let model = family(name);
@@ -51,7 +51,7 @@ fn every_template_takes_system_turns_anywhere_and_parallel_calls() {
         };
         let rules = ["Rule_one", "Rule_two"];
         check(&[&first, &second, &user], rules, false);
-        check(&[&first, &say("developer", "Rule_two"), &user], rules, false);
+        check(&[&first, &message("developer", "Rule_two"), &user], rules, false);
         check(&[&first, &user, &answer, &second, &user], rules, false);
 
         let [calls, y, x] = calls_and_results();
@@ -77,9 +77,9 @@ fn a_fitted_prompt_keeps_its_start_as_the_chat_grows() {
         <s>{{ m.role }}{{ m.tool_call_id }}: {{ m.content }}{% for c in m.tool_calls %}\
         <call>{{ c.id }} {{ c.function.name }} {{ '' + c.function.arguments }}</call>{% endfor %}</s>\
         {% endfor %}");
-    let mut messages = vec![say("system", "One"), say("system", "Two"), say("user", "Hej")];
+    let mut messages = vec![message("system", "One"), message("system", "Two"), message("user", "Hej")];
     let mut earlier = render(&strict, &messages).unwrap();
-    let later = [say("assistant", "Ho"), say("system", "Three"), say("user", "More")];
+    let later = [message("assistant", "Ho"), message("system", "Three"), message("user", "More")];
     for turns in [calls_and_results(), later, calls_and_results()] {
         messages.extend(turns);
         let longer = render(&strict, &messages).unwrap();
@@ -100,7 +100,7 @@ fn a_fitted_prompt_keeps_its_start_as_the_chat_grows() {
 fn a_history_that_cannot_be_fitted_names_its_message() {
     let model = own("{% for m in messages %}\
         {% if 'taboo' in m.content %}{{ raise_exception('not that') }}{% endif %}{{ m.content }}{% endfor %}");
-    let messages = ["a", "b", "taboo", "c", "d"].map(|text| say("user", text));
+    let messages = ["a", "b", "taboo", "c", "d"].map(|text| message("user", text));
     let error = render(&model, &messages).unwrap_err();
     assert_eq!(error.code, 400);
     assert!(error.message.contains("refused message 2: not that"), "{error}");
@@ -126,8 +126,8 @@ fn an_effort_becomes_what_the_template_has() {
 
 #[test]
 fn a_refusal_in_the_history_is_the_assistants_text() {
-    let with = |turn: Value| render(&family("qwen2_5"), &[say("user", "Hej"), turn]).unwrap();
-    let plain = with(say("assistant", "No."));
+    let with = |turn: Value| render(&family("qwen2_5"), &[message("user", "Hej"), turn]).unwrap();
+    let plain = with(message("assistant", "No."));
     let part = json!([{"type": "refusal", "refusal": "No."}]);
     assert_eq!(with(json!({"role": "assistant", "content": part})), plain);
     assert_eq!(with(json!({"role": "assistant", "content": null, "refusal": "No."})), plain);

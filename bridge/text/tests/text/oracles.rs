@@ -30,8 +30,8 @@ pub fn ask(task: &str, cases: &[Value]) -> Vec<Value> {
 
 /// Chats in the shape that most templates expect. The last has an effort and the switches for it.
 fn jobs() -> Vec<Value> {
-    let say = |role: &str, content: &str| json!({"role": role, "content": content});
-    let user = say("user", " When is <high> tide? 🌊\n");
+    let message = |role: &str, content: &str| json!({"role": role, "content": content});
+    let user = message("user", " When is <high> tide? 🌊\n");
     let arguments = json!({"path": "a\"'\n<é>", "qty": 2, "all": true, "more": {"k": [1.0, 1e-7, null, "it's"]}});
     let call = |id, name, arguments| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
     let calls = [call("call00001", "cat", arguments), call("call00002", "pwd", json!({}))];
@@ -40,7 +40,7 @@ fn jobs() -> Vec<Value> {
     let one_call =
         merged(json!({"role": "assistant", "content": "", "tool_calls": [calls[0]]}), &thought);
     let two_calls = json!({"role": "assistant", "content": "Wait.", "tool_calls": calls});
-    let answer = merged(say("assistant", "At six."), &thought);
+    let answer = merged(message("assistant", "At six."), &thought);
     let mut rich = tool(
         "plan",
         &json!({
@@ -52,13 +52,13 @@ fn jobs() -> Vec<Value> {
     rich["function"]["parameters"]["required"] = json!(["unit"]);
     vec![
         json!({"messages": [user]}),
-        json!({"messages": [say("system", " Be brief.\n"), user, answer, user]}),
-        json!({"messages": [user, say("assistant", "<think>\nHm.\n</think>\n\nSix."), user]}),
+        json!({"messages": [message("system", " Be brief.\n"), user, answer, user]}),
+        json!({"messages": [user, message("assistant", "<think>\nHm.\n</think>\n\nSix."), user]}),
         json!({"messages": [user], "chat_template_kwargs": {"enable_thinking": false}}),
         json!({"messages": [user], "chat_template_kwargs": {"enable_thinking": true, "thinking": true}}),
         json!({"messages": [user], "reasoning_effort": "high"}),
-        json!({"messages": [user, say("assistant", "Roses are ")], "continue_final_message": true}),
-        json!({"messages": [say("system", "Be brief."), user], "tools": [rich]}),
+        json!({"messages": [user, message("assistant", "Roses are ")], "continue_final_message": true}),
+        json!({"messages": [message("system", "Be brief."), user], "tools": [rich]}),
         tool_chat(&json!({"messages": [user]})),
         tool_chat(&json!({"messages": [user, one_call, result("call00001")]})),
         tool_chat(

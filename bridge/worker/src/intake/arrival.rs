@@ -78,7 +78,7 @@ impl Arrival {
             trace_id,
             id = Empty
         );
-        let reply = runner.replies.open(caller, streams.then_some(secret), meter)?;
+        let reply = runner.replies.open(caller, name, streams.then_some(secret), meter)?;
         let mut watch = runner.replies.watch(Arc::clone(&reply), arrived);
 
         let task = async move {

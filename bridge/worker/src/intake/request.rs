@@ -16,6 +16,7 @@ use crate::observe::Asked;
 use crate::placement::tenant_id;
 
 const MAX_JOB_ID_BYTES: usize = 256;
+const QUICKLY_PLANNED_BYTES: usize = 1024;
 /// How often a row that can't go on from its tokens starts again, to give way.
 const MAX_RESTARTS: u8 = 2;
 /// A parsed JSON value takes over 100 bytes. A body with more values than this, and one for each
@@ -125,6 +126,17 @@ impl Request {
             movable: None,
             prefix: None,
         }
+    }
+
+    /// Whether it costs less to plan than to wake another thread for that.
+    pub fn is_quickly_planned(&self) -> bool {
+        // These can make much work of few bytes.
+        let is_plain = |job: &Job| {
+            job.tools.is_none() && job.chat_template_kwargs.is_none() && job.resume.is_none()
+        };
+        self.movable.is_some_and(|it| it.bytes <= QUICKLY_PLANNED_BYTES)
+            && self.job.as_ref().is_some_and(is_plain)
+            && !self.checked.is_constrained()
     }
 
     /// Renders and tokenizes. A long prompt makes this slow.

@@ -40,19 +40,19 @@ async fn answer(
     let reply =
         runner.lanes.for_body(body.len()).run(&tenant, move || reply(&model, query, &body)).await?;
 
-    let (total, size) = (reply.len(), max_part_bytes(&caller.nats));
+    let (total, size) = (reply.len(), max_part_bytes(caller.nats()));
     if total <= size {
-        return caller.publish(reply, None).await;
+        return caller.publish(&reply, None).await;
     }
     for offset in (0..total).step_by(size) {
         let mut headers = HeaderMap::new();
         headers.insert(Part::HEADER, Part::new(offset, total).to_string());
-        caller.publish_with(headers, reply.slice(offset..total.min(offset + size))).await?;
+        caller.publish(&reply[offset..total.min(offset + size)], Some(headers)).await?;
     }
     Ok(())
 }
 
-fn reply(model: &Model, query: TokenizerQuery, body: &[u8]) -> Result<Bytes, JobError> {
+fn reply(model: &Model, query: TokenizerQuery, body: &[u8]) -> Result<Vec<u8>, JobError> {
     let json = match query {
         TokenizerQuery::Tokenize => {
             serde_json::to_vec(&model.tokenize(Tokenize::from_json(body)?)?)
@@ -67,5 +67,5 @@ fn reply(model: &Model, query: TokenizerQuery, body: &[u8]) -> Result<Bytes, Job
         let message = format!("the reply would be over {MAX_REPLY_BYTES} bytes: send less at once");
         return Err(JobError::new(ErrorKind::TooLarge, message));
     }
-    Ok(json.into())
+    Ok(json)
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use async_nats::{HeaderMap, Message};
-use bytes::Bytes;
+
 use inferry_schemas::{ErrorKind, Job, JobError, Part};
 use inferry_tenants::{Budget, Share};
 use inferry_text::invalid;
@@ -79,7 +79,7 @@ impl Uploads {
             (Ok(Progress::Unfinished(secret)), Some(sender)) => {
                 let mut headers = HeaderMap::new();
                 headers.insert(Part::NEXT_HEADER, bus.subjects.upload(&bus.worker, &secret));
-                bus.in_background(async move { sender.publish_with(headers, Bytes::new()).await });
+                bus.in_background(async move { sender.publish(&[], Some(headers)).await });
             }
             (Err(error), Some(sender)) => bus.in_background(async move {
                 sender.publish_error(0, &error).await?;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use futures_util::stream::{AbortRegistration, Abortable};
 use futures_util::{Stream, StreamExt};
 use inferry_engine::{Engine, EngineError, Steps};
 use inferry_generation::{Generation, Step};
-use inferry_schemas::{ErrorKind, JobError, Usage};
-use inferry_text::{Choice, Plan};
+use inferry_schemas::{ErrorKind, Event, JobError, Usage};
+use inferry_text::{Choice, Plan, StrictCalls};
 
 use super::{bad_words, guided};
 use crate::lanes::Aside;
@@ -17,10 +18,6 @@ use crate::reply::{Reply, overloaded};
 /// How long a call may take to close by itself once its choice has its last token. Its closing
 /// message may hold the cached count, and an engine logs every call that is cut off.
 const CLOSING_TIME: Duration = Duration::from_millis(200);
-
-/// Even where the server allows more, since other streams wait while a frame is built, and a link further
-/// on may have the usual limit.
-const MAX_FRAME_BYTES: usize = (1 << 20) - 4096;
 
 pub(crate) struct Call {
     pub plan: Arc<Plan>,
@@ -73,9 +70,7 @@ impl Call {
             }
         };
         loop {
-            // Boxed, so that all streams use the same few bytes for this. Their own have left the
-            // CPU's cache since their last token.
-            Box::pin(self.send_events(&mut choice)).await?;
+            self.send_events(&mut choice).await?;
             if choice.is_finished() {
                 break;
             }
@@ -124,25 +119,32 @@ impl Call {
     }
 
     fn choice(&self) -> Choice<'_> {
-        self.plan.choice(self.index, self.reply.max_frame_bytes().min(MAX_FRAME_BYTES))
+        self.plan.choice(self.index, self.reply.max_event_bytes())
     }
 
     async fn send_events(&self, choice: &mut Choice<'_>) -> Result<(), JobError> {
         loop {
-            // A job's large frames are built one at a time, with other streams' tokens in between.
-            let turn = match choice.has_backlog() {
-                true => Some(Box::pin(self.reply.bulk.lock()).await),
-                false => None,
+            let mut sender = self.reply.sender().await?;
+            let is_large = choice.has_backlog();
+            let checking = {
+                let Some(event) = choice.next_event()? else { return Ok(()) };
+                match choice.take_strict_calls() {
+                    Some(calls) => Some(Box::pin(self.send_checked(event, calls))),
+                    None => sender.send(event).map(|()| None)?,
+                }
             };
-            let Some(event) = choice.next_event()? else { return Ok(()) };
-            if let Some(calls) = choice.take_strict_calls() {
-                Box::pin(self.aside.run(move || calls.check())).await?;
-            }
-            self.reply.send(event).await?;
-            if turn.is_some() {
+            // A job's large frames are built one at a time, with other streams' tokens in between.
+            if is_large {
                 tokio::task::yield_now().await;
             }
+            drop(sender);
+            OptionFuture::from(checking).await.transpose()?;
         }
+    }
+
+    async fn send_checked(&self, event: Event, calls: StrictCalls) -> Result<(), JobError> {
+        self.aside.run(move || calls.check()).await?;
+        self.reply.send(event).await
     }
 
     fn job_error(&self, error: &EngineError, choice: &Choice) -> JobError {

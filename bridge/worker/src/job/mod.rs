@@ -112,6 +112,9 @@ impl Runner {
         watch: &mut Watch,
     ) -> Result<Plan, JobError> {
         watch.reply().meter.note_placed();
+        if request.is_quickly_planned() {
+            return request.plan(&self.model);
+        }
         let bytes = request.message.as_ref().map(|message| message.payload.len());
         let lane = bytes.map_or(&self.lanes.rows, |bytes| self.lanes.for_body(bytes));
         let (model, is_large) =

@@ -77,7 +77,7 @@ impl Discovery {
                 None => self.listing(inquiry),
             };
         for (asker, body) in bodies.into_iter().map(|body| (asker.clone(), body.to_string())) {
-            self.bus.in_background(async move { asker.publish(body.into(), None).await });
+            self.bus.in_background(async move { asker.publish(body.as_bytes(), None).await });
         }
     }
 

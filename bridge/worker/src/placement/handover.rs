@@ -7,7 +7,7 @@ use async_nats::{HeaderMap, Message, Subject};
 use bytes::Bytes;
 use inferry_client::Client;
 use inferry_scheduler::message::{Message as PeerMessage, PeerId};
-use inferry_schemas::{Control, JobKind, Tenant, TraceContext};
+use inferry_schemas::{Bundle, Control, JobKind, Tenant, TraceContext};
 
 use crate::bus::{Bus, header, in_time, new_secret, trace_context};
 use crate::reply::Caller;
@@ -17,7 +17,7 @@ const KIND: &str = "Inferry-Kind";
 const REPLY_TO: &str = "Inferry-Reply-To";
 /// The scheduler's message.
 const OFFER: &str = "Inferry-Offer";
-const MAX_ACCEPT_BYTES: usize = 512;
+const MAX_HEADER_BYTES: usize = 512;
 
 pub(crate) enum FromPeer {
     Job(JobKind, Box<PeerMessage>),
@@ -89,9 +89,11 @@ fn headers(kind: &str, original: &Message, address: Option<&Subject>) -> HeaderM
     if let Some(address) = address {
         headers.insert(REPLY_TO, address.as_str());
     }
-    let is_plain = |it: &&str| it.len() <= MAX_ACCEPT_BYTES && !it.contains(char::is_control);
-    if let Some(accept) = header(original, "Accept").filter(is_plain) {
-        headers.insert("Accept", accept);
+    let is_plain = |it: &&str| it.len() <= MAX_HEADER_BYTES && !it.contains(char::is_control);
+    for name in ["Accept", Bundle::HEADER] {
+        if let Some(value) = header(original, name).filter(is_plain) {
+            headers.insert(name, value);
+        }
     }
     for (name, value) in trace_context(original).iter().flat_map(TraceContext::headers) {
         headers.insert(name, value);

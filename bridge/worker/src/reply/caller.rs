@@ -1,10 +1,13 @@
 //! Where a message's answer goes, and how one frame gets there.
 
-use async_nats::{HeaderMap, Message, Subject};
-use bytes::Bytes;
-use inferry_schemas::{Encoding, ErrorKind, Event, Frame, JobError, Subjects};
+use std::sync::Arc;
 
-use crate::bus::{Bus, header, in_time};
+use async_nats::{HeaderMap, Message, Subject};
+use inferry_schemas::{Bundle, Encoding, ErrorKind, Event, Frame, JobError, Subjects, Tenant};
+use sha2::{Digest, Sha256};
+
+use super::outbox::{Envelope, Member, Outbox};
+use crate::bus::{Bus, header};
 
 /// The server closes a connection that sends a line of over 4,096 bytes.
 const MAX_ADDRESS_BYTES: usize = 2048;
@@ -25,9 +28,11 @@ fn address(message: &Message, subjects: &Subjects) -> Option<Subject> {
 
 #[derive(Clone)]
 pub(crate) struct Caller {
-    pub nats: async_nats::Client,
+    pub outbox: Arc<Outbox>,
     pub address: Subject,
     pub encoding: Encoding,
+    /// If it takes bundles.
+    pub member: Option<Member>,
 }
 
 impl Caller {
@@ -35,60 +40,63 @@ impl Caller {
     pub fn of(message: &Message, bus: &Bus) -> Option<Self> {
         let address = address(message, &bus.subjects)?;
         let encoding = header(message, "Accept").map(Encoding::from_accept).unwrap_or_default();
-        Some(Self { nats: bus.nats.clone(), address, encoding })
+        let member = header(message, Bundle::HEADER).and_then(Bundle::from_header).map(|it| {
+            // A key alone must not bring anyone the frames of another's inboxes.
+            let parent = address.rsplit_once('.').map_or(&*address, |(parent, _)| parent);
+            Member { group: hash(&[parent.as_bytes(), b" ", it.key.as_bytes()]), number: it.number }
+        });
+        Some(Self { outbox: Arc::clone(&bus.outbox), address, encoding, member })
     }
 
-    pub fn encode(&self, seq: u64, event: Event) -> Result<Bytes, JobError> {
-        match self.encoding.encode(&Frame::new(seq, event)) {
-            Ok(body) => Ok(body.into()),
-            Err(error) => Err(JobError::new(ErrorKind::Internal, error.to_string())),
+    /// The addresses of all other accounts may look alike, so each of those has bundles of its own.
+    pub fn of_tenant(mut self, tenant: &Tenant) -> Self {
+        if let Some(member) =
+            self.member.as_mut().filter(|_| self.address.starts_with(OTHER_ACCOUNT))
+        {
+            member.group = hash(&[&member.group.to_le_bytes(), tenant.as_str().as_bytes()]);
         }
+        self
     }
 
-    /// If nobody listens, the server tells `probe`.
-    pub async fn publish(&self, body: Bytes, probe: Option<&Subject>) -> Result<(), JobError> {
-        let (nats, address) = (&self.nats, self.address.clone());
+    pub fn nats(&self) -> &async_nats::Client {
+        &self.outbox.nats
+    }
+
+    pub fn encode(&self, seq: u64, event: Event, body: &mut Vec<u8>) -> Result<(), JobError> {
+        (self.encoding.encode_into(&Frame::new(seq, event), body))
+            .map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))
+    }
+
+    /// Adds a message to the outbox, which must have room. If nobody listens, the server tells `probe`.
+    pub fn push(&self, body: &[u8], headers: Option<HeaderMap>, probe: Option<&Subject>) {
         // Across accounts it never does, yet it keeps a route back for each probe.
-        match probe.filter(|_| !address.starts_with(OTHER_ACCOUNT)) {
-            Some(probe) => in_time(nats.publish_with_reply(address, probe.clone(), body)).await,
-            None => in_time(nats.publish(address, body)).await,
+        let reply = probe.filter(|_| !self.address.starts_with(OTHER_ACCOUNT)).cloned();
+        let envelope =
+            Envelope { address: self.address.clone(), reply, headers: headers.map(Box::new) };
+        self.outbox.push(envelope, self.member, body);
+    }
+
+    /// The same, for a frame that may share its message.
+    pub fn push_frame(&self, frame: &[u8]) {
+        match self.member {
+            Some(member) => self.outbox.bundle(&self.address, member, frame),
+            None => self.push(frame, None, None),
         }
     }
 
-    /// The same, with the secret of the worker's own subject.
-    pub async fn publish_start(
-        &self,
-        direct: &str,
-        body: Bytes,
-        probe: Option<&Subject>,
-    ) -> Result<(), JobError> {
-        let (address, mut headers) = (self.address.clone(), HeaderMap::new());
-        headers.insert(Subjects::DIRECT_HEADER, direct);
-        match probe.filter(|_| !address.starts_with(OTHER_ACCOUNT)) {
-            Some(probe) => {
-                in_time(self.nats.publish_with_reply_and_headers(
-                    address,
-                    probe.clone(),
-                    headers,
-                    body,
-                ))
-                .await
-            }
-            None => self.publish_with(headers, body).await,
-        }
-    }
-
-    pub async fn publish_with(&self, headers: HeaderMap, body: Bytes) -> Result<(), JobError> {
-        in_time(self.nats.publish_with_headers(self.address.clone(), headers, body)).await
+    pub async fn publish(&self, body: &[u8], headers: Option<HeaderMap>) -> Result<(), JobError> {
+        self.outbox.room().await.map(|()| self.push(body, headers, None))
     }
 
     pub async fn publish_error(&self, seq: u64, error: &JobError) -> Result<(), JobError> {
-        self.publish_with(headers(error), self.encode(seq, Event::Error(error.clone()))?).await
+        let mut body = Vec::new();
+        self.encode(seq, Event::Error(error.clone()), &mut body)?;
+        self.publish(&body, Some(headers(error))).await
     }
 
     /// The empty message that follows a stream's last frame.
     pub async fn end_stream(&self) -> Result<(), JobError> {
-        self.publish(Bytes::new(), None).await
+        self.publish(&[], None).await
     }
 
     /// A stream of one `error`.
@@ -96,6 +104,11 @@ impl Caller {
         self.publish_error(seq, error).await?;
         self.end_stream().await
     }
+}
+
+fn hash(parts: &[&[u8]]) -> u128 {
+    let hash = Sha256::digest(parts.concat());
+    hash.iter().fold(0, |number, &byte| number << 8 | u128::from(byte))
 }
 
 fn headers(error: &JobError) -> HeaderMap {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_nats::{Message, StatusCode, Subject};
 use inferry_schemas::timing::REPLAY_WINDOW;
-use inferry_schemas::{Control, ErrorKind, JobError};
+use inferry_schemas::{Control, ErrorKind, JobError, Tenant};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -60,7 +60,13 @@ impl Replies {
     }
 
     /// A stream has the `secret` of its control subject. `None` if that is another job's.
-    pub fn open(&self, caller: Caller, secret: Option<String>, meter: Meter) -> Option<Arc<Reply>> {
+    pub fn open(
+        &self,
+        caller: Caller,
+        tenant: Tenant,
+        secret: Option<String>,
+        meter: Meter,
+    ) -> Option<Arc<Reply>> {
         let nats = self.bus.nats.clone();
         let Some(secret) = secret else {
             return Some(Arc::new(Reply::new(
@@ -77,6 +83,7 @@ impl Replies {
         let control = self.bus.subjects.control(&self.bus.worker, &secret).into();
         let stream = Stream::new(
             caller,
+            tenant,
             control,
             Arc::clone(&self.bus.direct),
             History::new(Arc::clone(&self.budget)),
@@ -140,11 +147,12 @@ impl Replies {
         }
         let Some(control) = Control::from_json(&message.payload) else { return };
         let asker = Caller::of(&message, &self.bus);
-        if let Some(peer) = &peer {
+        if let Some(peer) = peer.as_ref().filter(|_| control != Control::Unheard) {
             handover::forward(&self.bus, peer.clone(), &message, asker.as_ref());
         }
         match (control, here, asker.filter(|_| peer.is_none())) {
             (Control::Cancel, Some(reply), _) => reply.presence.cancel(),
+            (Control::Unheard, Some(reply), _) => reply.presence.note_unheard(),
             (Control::Renew, Some(reply), _) => reply.presence.note_renewal(),
             (Control::Replay { from }, Some(reply), Some(asker)) => {
                 self.bus.in_background(async move { reply.replay(from, asker).await });

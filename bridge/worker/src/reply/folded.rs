@@ -15,8 +15,6 @@ pub(crate) struct Folded {
 impl Folded {
     /// A result is stored in parts, so only the worker's memory limits it.
     const MAX_BYTES: usize = 128 << 20;
-    /// A row's frames are never sent, so `max_payload` does not limit them.
-    pub const MAX_FRAME_BYTES: usize = 4 << 20;
 
     /// The receiver gets the answer and its least size.
     pub fn new() -> (Self, oneshot::Receiver<(Answer, usize)>) {

@@ -5,6 +5,7 @@ mod control;
 mod folded;
 mod history;
 mod link;
+mod outbox;
 mod pace;
 mod presence;
 mod stream;
@@ -16,13 +17,14 @@ use std::time::Duration;
 
 use async_nats::Subject;
 use inferry_schemas::{Done, ErrorKind, Event, JobError, Usage};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, MutexGuard, Semaphore};
 use tokio::time::Instant;
 
 pub(crate) use caller::{Caller, OTHER_ACCOUNT};
 pub(crate) use control::Replies;
 pub(crate) use folded::Folded;
 pub(crate) use history::Budget;
+pub(crate) use outbox::Outbox;
 use presence::Presence;
 use stream::Stream;
 pub(crate) use watch::Watch;
@@ -40,9 +42,8 @@ pub(crate) fn max_frame_bytes(nats: &async_nats::Client) -> usize {
     inferry_schemas::max_body_bytes(nats.max_payload())
 }
 
-/// For what can be split. Even where the server allows more, a link further on may not, and would be cut.
 pub(crate) fn max_part_bytes(nats: &async_nats::Client) -> usize {
-    inferry_schemas::max_body_bytes(nats.max_payload().min(1 << 20)).max(1)
+    inferry_schemas::max_part_bytes(nats.max_payload())
 }
 
 pub(crate) fn too_large(nats: &async_nats::Client, what: &str, advice: &str) -> JobError {
@@ -69,12 +70,11 @@ pub(crate) struct Reply {
     /// The last token of its control subject. Only a stream has one.
     secret: Option<String>,
     is_row: bool,
-    /// Held while a frame is published, so that `seq` is the order on the wire.
+    /// Held by a [`Sender`], and through a replay.
     progress: Mutex<Progress>,
     replays: Semaphore,
     pub presence: Presence,
-    /// Held by the one choice that is building a large frame.
-    pub bulk: Mutex<()>,
+
     /// Each open engine call has a clone.
     pub calls: Arc<()>,
     /// The time that does not count against `timeout_ms`.
@@ -88,6 +88,25 @@ struct Progress {
     last_progress: Option<Instant>,
 }
 
+/// A turn to send one event.
+pub(crate) struct Sender<'a> {
+    reply: &'a Reply,
+    progress: MutexGuard<'a, Progress>,
+}
+
+impl Sender<'_> {
+    pub fn send(&mut self, event: Event) -> Result<(), JobError> {
+        let now = Instant::now();
+        self.progress.last_event = Some(now);
+        self.reply.meter.note(&event, now);
+        match &mut self.progress.outlet {
+            Outlet::Stream(stream) => stream.send(event, now, &self.reply.presence),
+            Outlet::Whole(whole) => whole.send(event),
+            Outlet::Row(folded) => folded.send(event),
+        }
+    }
+}
+
 impl Reply {
     fn new(nats: async_nats::Client, outlet: Outlet, secret: Option<String>, meter: Meter) -> Self {
         Self {
@@ -97,7 +116,7 @@ impl Reply {
             progress: Mutex::new(Progress { outlet, last_event: None, last_progress: None }),
             replays: Semaphore::new(MAX_REPLAYS),
             presence: Presence::default(),
-            bulk: Mutex::default(),
+
             calls: Arc::default(),
             excused: Default::default(),
             meter,
@@ -123,8 +142,14 @@ impl Reply {
         Arc::strong_count(&self.calls) > 1
     }
 
-    pub fn max_frame_bytes(&self) -> usize {
-        if self.is_row { Folded::MAX_FRAME_BYTES } else { max_frame_bytes(&self.nats) }
+    /// What a choice cuts its events to.
+    pub fn max_event_bytes(&self) -> usize {
+        // A row's frames are never sent.
+        inferry_schemas::max_part_bytes(if self.is_row {
+            usize::MAX
+        } else {
+            self.nats.max_payload()
+        })
     }
 
     /// Where the next frame would go.
@@ -160,16 +185,19 @@ impl Reply {
         Ok(())
     }
 
-    pub async fn send(&self, event: Event) -> Result<(), JobError> {
+    /// Waits until an event can go at once, so that no task has to keep room for one.
+    pub async fn sender(&self) -> Result<Sender<'_>, JobError> {
         let mut progress = self.progress.lock().await;
-        let now = Instant::now();
-        progress.last_event = Some(now);
-        self.meter.note(&event, now);
         match &mut progress.outlet {
-            Outlet::Stream(stream) => stream.send(event, now, &self.presence).await,
-            Outlet::Whole(whole) => whole.send(event).await,
-            Outlet::Row(folded) => folded.send(event),
+            Outlet::Stream(stream) => stream.ready().await?,
+            Outlet::Whole(whole) => whole.caller.outbox.room().await?,
+            Outlet::Row(_) => {}
         }
+        Ok(Sender { reply: self, progress })
+    }
+
+    pub async fn send(&self, event: Event) -> Result<(), JobError> {
+        self.sender().await?.send(event)
     }
 
     /// Sends the last frame, counts and logs the job, and returns the job's outcome as the caller will see it.
@@ -198,7 +226,7 @@ impl Reply {
         let mut progress = self.progress.lock().await;
         let Outlet::Stream(stream) = &mut progress.outlet else { return Ok(()) };
         asker.encoding = stream.caller.encoding;
-        let redirected = stream.redirect(from, &asker.address);
+        let redirected = stream.redirect(from, &asker);
         self.meter.note_replay(redirected.is_ok());
         match redirected {
             Ok(()) => {

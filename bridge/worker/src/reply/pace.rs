@@ -18,20 +18,29 @@ pub(crate) struct Pace {
     unsettled: usize,
     /// When all that was sent would have gone, at the rate.
     paid_until: Option<Instant>,
+    next_turn: Option<Instant>,
 }
 
 impl Pace {
-    /// When these bytes may go, if not now. A caller that `has_renewed` is reading, and owes nothing.
-    pub fn delay(&mut self, bytes: usize, has_renewed: impl FnOnce() -> bool) -> Option<Instant> {
+    /// Waits until the next frame may go.
+    pub async fn wait(&mut self) {
+        if let Some(turn) = self.next_turn {
+            Box::pin(tokio::time::sleep_until(turn)).await;
+            self.next_turn = None;
+        }
+    }
+
+    /// A caller that `has_renewed` is reading, and owes nothing.
+    pub fn note_sent(&mut self, bytes: usize, has_renewed: impl FnOnce() -> bool) {
         self.unsettled += bytes;
         if self.unsettled < LOT_BYTES {
-            return None;
+            return;
         }
         let (now, is_reading) = (Instant::now(), has_renewed());
         let from = self.paid_until.filter(|&until| until > now && !is_reading).unwrap_or(now);
         let cost = std::mem::take(&mut self.unsettled) as f64 / BYTES_PER_SECOND;
         let until = *self.paid_until.insert(from + Duration::from_secs_f64(cost));
-        (until > now + BURST).then(|| until - BURST)
+        self.next_turn = (until > now + BURST).then(|| until - BURST);
     }
 }
 
@@ -42,7 +51,12 @@ mod tests {
     /// The MiB that a stream may send within 10 s, of 64.
     fn sent_in_time(renews: bool) -> usize {
         let (mut pace, end) = (Pace::default(), Instant::now() + Duration::from_secs(10));
-        (0..64).take_while(|_| pace.delay(1 << 20, || renews).is_none_or(|at| at <= end)).count()
+        let may_go = |_: &usize| {
+            let turn = pace.next_turn;
+            pace.note_sent(1 << 20, || renews);
+            turn.is_none_or(|at| at <= end)
+        };
+        (0..64).take_while(may_go).count()
     }
 
     #[test]

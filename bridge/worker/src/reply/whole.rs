@@ -16,21 +16,24 @@ impl Whole {
         Self { caller, fold: Fold::default(), least_bytes: 0 }
     }
 
-    pub async fn send(&mut self, event: Event) -> Result<(), JobError> {
+    /// The outbox must have room.
+    pub fn send(&mut self, event: Event) -> Result<(), JobError> {
         self.least_bytes += least_bytes(&event, self.caller.encoding);
         self.check_size(self.least_bytes)?;
         let Some(answer) = self.fold.push(event) else { return Ok(()) };
-        let body = self.caller.encode(0, Event::Result(answer?))?;
+        let mut body = Vec::new();
+        self.caller.encode(0, Event::Result(answer?), &mut body)?;
         self.check_size(body.len())?;
-        self.caller.publish(body, None).await
+        self.caller.push(&body, None, None);
+        Ok(())
     }
 
     fn check_size(&self, bytes: usize) -> Result<(), JobError> {
-        if bytes <= max_frame_bytes(&self.caller.nats) {
+        if bytes <= max_frame_bytes(self.caller.nats()) {
             return Ok(());
         }
         let advice = r#"send the job with "stream": true"#;
-        Err(too_large(&self.caller.nats, "the result", advice).with_param("stream"))
+        Err(too_large(self.caller.nats(), "the result", advice).with_param("stream"))
     }
 }
 
