@@ -12,7 +12,7 @@ use tokenizers::models::bpe::BpeTrainer;
 use super::merges::{Merges, Symbols};
 
 /// How SentencePiece spells a space.
-const SPACE: char = '▁';
+pub(super) const SPACE: char = '▁';
 /// Past the last character of a byte-level vocabulary.
 const COMMON_CHARACTERS_END: char = '\u{144}';
 
@@ -22,6 +22,8 @@ const MAX_WORD_BYTES: usize = 4 << 20;
 #[derive(Debug, thiserror::Error)]
 #[error("it has a run of over {MAX_WORD_BYTES} bytes with no break between words")]
 pub(super) struct EndlessWord;
+
+pub(super) type WordEnds = HashSet<char, RandomState>;
 
 pub(super) struct Bpe {
     tokens: HashMap<Box<str>, Token, RandomState>,
@@ -35,7 +37,7 @@ pub(super) struct Bpe {
     ignores_merges: bool,
     /// SentencePiece takes a whole passage as one word. It may be cut between one of these and a
     /// space, since no merge joins them.
-    word_ends: HashSet<char, RandomState>,
+    pub word_ends: WordEnds,
 }
 
 #[derive(Deserialize)]
@@ -122,25 +124,6 @@ impl Bpe {
     }
 
     pub fn encode(
-        &self,
-        spelling: &str,
-        symbols: &mut Symbols,
-        ids: &mut Vec<u32>,
-    ) -> Result<(), EndlessWord> {
-        let mut start = 0;
-        if !self.word_ends.is_empty() {
-            for (at, _) in spelling.match_indices(SPACE) {
-                let before = spelling[..at].chars().next_back();
-                if before.is_some_and(|last| self.word_ends.contains(&last)) {
-                    self.encode_word(&spelling[start..at], symbols, ids)?;
-                    start = at;
-                }
-            }
-        }
-        self.encode_word(&spelling[start..], symbols, ids)
-    }
-
-    fn encode_word(
         &self,
         word: &str,
         symbols: &mut Symbols,

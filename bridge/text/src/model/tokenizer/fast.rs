@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
+use std::sync::{Mutex, PoisonError};
 
 use serde_json::Value;
 use unicode_normalization_alignments::{IsNormalized, UnicodeNormalization, is_nfc_quick};
@@ -9,6 +10,7 @@ use unicode_normalization_alignments::{IsNormalized, UnicodeNormalization, is_nf
 use super::Pipeline;
 use super::added::{AddedTokens, Part};
 use super::bpe::{Bpe, EndlessWord};
+use super::frequent::FrequentWords;
 use super::merges::Symbols;
 use super::recent::Recent;
 use super::words::Splitter;
@@ -29,6 +31,14 @@ pub(super) struct Fast {
     /// The character for each byte, in a byte-level vocabulary.
     alphabet: Option<[char; 256]>,
     recent: Recent,
+    /// As many as there have been passages in work at once.
+    idle: Mutex<Vec<Caches>>,
+}
+
+/// What one thread at a time uses and fills, so that a word takes no lock.
+struct Caches {
+    splitters: Vec<Splitter>,
+    words: FrequentWords,
 }
 
 enum Normalizer {
@@ -58,10 +68,15 @@ impl Fast {
             splitters: Vec::new(),
             alphabet: None,
             recent: Recent::default(),
+            idle: Mutex::default(),
             pipeline,
         };
         let steps = steps(&pre_tokenizer, "pretokenizers");
         steps.iter().try_for_each(|step| fast.add_pre_tokenizer(step, steps.len() == 1))?;
+        let word_ends = &fast.pipeline.get_model().word_ends;
+        if fast.alphabet.is_none() && !word_ends.is_empty() {
+            fast.splitters.push(Splitter::After(word_ends.clone()));
+        }
         Some(fast)
     }
 
@@ -136,21 +151,10 @@ impl Fast {
             return Ok(());
         }
         let (start, bpe) = (ids.len(), self.pipeline.get_model());
-        let (mut spelling, mut symbols) = (String::new(), Symbols::default());
-        let mut is_whole = true;
-        Splitter::apply_all(&self.splitters, &passage, &mut |word| {
-            let word = match &self.alphabet {
-                Some(alphabet) => {
-                    spelling.clear();
-                    spelling.extend(word.bytes().map(|byte| alphabet[usize::from(byte)]));
-                    &spelling
-                }
-                None => word,
-            };
-            is_whole &= bpe.encode(word, &mut symbols, ids).is_ok();
-        });
+        let is_whole = self.encode_words(&passage, ids);
         if is_broken {
             // Merges may lead to a special token, too.
+            let mut symbols = Symbols::default();
             let added = self.pipeline.get_added_vocabulary().get_added_tokens_decoder();
             let spelt: HashSet<_> = (HashSet::<&u32>::from_iter(&ids[start..]).into_iter())
                 .filter(|id| {
@@ -171,6 +175,34 @@ impl Fast {
             self.recent.keep(&passage, &ids[start..]);
         }
         is_whole.then_some(()).ok_or(EndlessWord)
+    }
+
+    /// False if a word is endless.
+    fn encode_words(&self, passage: &str, ids: &mut Vec<u32>) -> bool {
+        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let caches = idle().pop();
+        let mut caches = caches.unwrap_or_else(|| Caches {
+            splitters: self.splitters.clone(),
+            words: FrequentWords::new(),
+        });
+        let (mut spelling, mut symbols) = (String::new(), Symbols::default());
+        let mut encode = |word: &str, ids: &mut Vec<u32>| {
+            let word = match &self.alphabet {
+                Some(alphabet) => {
+                    spelling.clear();
+                    spelling.extend(word.bytes().map(|byte| alphabet[usize::from(byte)]));
+                    &spelling
+                }
+                None => word,
+            };
+            self.pipeline.get_model().encode(word, &mut symbols, ids)
+        };
+        let mut is_whole = true;
+        Splitter::apply_all(&mut caches.splitters, passage, &mut |word| {
+            is_whole &= caches.words.recall_or(word, ids, |ids| encode(word, ids)).is_ok();
+        });
+        idle().push(caches);
+        is_whole
     }
 }
 

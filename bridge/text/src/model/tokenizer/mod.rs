@@ -4,6 +4,7 @@
 mod added;
 mod bpe;
 mod fast;
+mod frequent;
 mod length;
 mod merges;
 mod recent;

@@ -1,9 +1,16 @@
 //! Splits a passage into the words that BPE takes one at a time.
 
-use regex_automata::meta::Regex;
+use std::sync::Arc;
+
+use regex_automata::hybrid::dfa::DFA;
+use regex_automata::hybrid::regex::{Cache, Regex};
+use regex_automata::nfa::thompson;
+use regex_automata::util::start;
 use regex_automata::{Anchored, Input, PatternID};
 use regex_syntax::ast::{self, Ast};
 use serde_json::Value;
+
+use super::bpe::{SPACE, WordEnds};
 
 const GPT2_PATTERN: &str =
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
@@ -11,10 +18,27 @@ const GPT2_PATTERN: &str =
 /// Its look-ahead is all that keeps them from running as a finite automaton.
 const WHITESPACE_RULE: &str = r"|\s+(?!\S)|\s+";
 
+const MAX_AUTOMATON_BYTES: usize = 10 << 20;
+
+#[derive(Clone)]
 pub(super) enum Splitter {
-    Pattern { regex: Regex, keeps_gaps: bool },
-    Digits { one_by_one: bool },
+    Pattern {
+        pattern: Box<Pattern>,
+        keeps_gaps: bool,
+    },
+    Digits {
+        one_by_one: bool,
+    },
     Before(char),
+    /// Between one of these and SentencePiece's space.
+    After(WordEnds),
+}
+
+/// A lazy DFA, and the states that it has built so far. It is set never to give up or fail.
+#[derive(Clone)]
+pub(super) struct Pattern {
+    regex: Arc<Regex>,
+    cache: Cache,
 }
 
 impl Splitter {
@@ -39,31 +63,41 @@ impl Splitter {
         };
         let never_empty = regex_syntax::parse(patterns[0]).ok()?.properties().minimum_len()? > 0;
         let syntax = ast::parse::Parser::new().parse(patterns[0]).ok()?;
-        let regex = Regex::new_many(&patterns).ok()?;
-        (never_empty && is_plain(&syntax)).then_some(Self::Pattern { regex, keeps_gaps })
+        let regex = Regex::builder()
+            .thompson(thompson::Config::new().nfa_size_limit(Some(MAX_AUTOMATON_BYTES)))
+            .dfa(DFA::config().skip_cache_capacity_check(true))
+            .build_many(&patterns)
+            .ok()?;
+        let pattern = Box::new(Pattern { cache: regex.create_cache(), regex: regex.into() });
+        (never_empty && is_plain(&syntax)).then_some(Self::Pattern { pattern, keeps_gaps })
     }
 
     /// Each splitter splits the pieces of the one before it.
-    pub fn apply_all(splitters: &[Self], text: &str, take: &mut dyn FnMut(&str)) {
+    pub fn apply_all(splitters: &mut [Self], text: &str, take: &mut dyn FnMut(&str)) {
         match splitters {
             _ if text.is_empty() => {}
             [] => take(text),
+            [last] => last.apply(text, |word| {
+                if !word.is_empty() {
+                    take(word)
+                }
+            }),
             [first, rest @ ..] => first.apply(text, |piece| Self::apply_all(rest, piece, take)),
         }
     }
 
-    fn apply(&self, text: &str, mut take: impl FnMut(&str)) {
+    fn apply(&mut self, text: &str, mut take: impl FnMut(&str)) {
         let mut at = 0;
         match self {
-            Self::Pattern { regex, keeps_gaps } => {
-                while let Some((start, end)) = find(regex, text, at) {
+            Self::Pattern { pattern, keeps_gaps } => {
+                while let Some((start, end)) = pattern.find(text, at) {
                     if *keeps_gaps && at < start {
                         take(&text[at..start]);
                     }
                     take(&text[start..end]);
                     at = end;
                 }
-                if !keeps_gaps {
+                if !*keeps_gaps {
                     return;
                 }
             }
@@ -82,21 +116,58 @@ impl Splitter {
                     take(&text[std::mem::replace(&mut at, start)..start]);
                 }
             }
+            Self::After(word_ends) => {
+                for (start, _) in text.match_indices(SPACE) {
+                    if text[..start].chars().next_back().is_some_and(|it| word_ends.contains(&it)) {
+                        take(&text[std::mem::replace(&mut at, start)..start]);
+                    }
+                }
+            }
         }
         take(&text[at..]);
     }
 }
 
-/// The next match. It mostly starts right `at`, and then a search needs no second pass backwards.
-fn find(regex: &Regex, text: &str, at: usize) -> Option<(usize, usize)> {
-    let input = Input::new(text).range(at..);
-    let (start, end, pattern) = match regex.search_half(&input.clone().anchored(Anchored::Yes)) {
-        Some(found) => (at, found.offset(), found.pattern()),
-        None => regex.search(&input).map(|found| (found.start(), found.end(), found.pattern()))?,
-    };
-    let last_character = text.floor_char_boundary(end - 1);
-    let leaves_one = pattern != PatternID::ZERO && end < text.len() && last_character > start;
-    Some((start, if leaves_one { last_character } else { end }))
+impl Pattern {
+    /// The next match. It mostly starts right `at`, and then needs no second pass backwards.
+    fn find(&mut self, text: &str, at: usize) -> Option<(usize, usize)> {
+        let (start, (end, pattern)) = match self.match_start(&text.as_bytes()[at..]) {
+            Some((length, pattern)) => (at, (at + length, pattern)),
+            None => {
+                let found = self.regex.find(&mut self.cache, Input::new(text).range(at..))?;
+                (found.start(), (found.end(), found.pattern()))
+            }
+        };
+        if pattern == PatternID::ZERO || end == text.len() {
+            return Some((start, end));
+        }
+        let last_character = text.floor_char_boundary(end - 1);
+        Some((start, if last_character > start { last_character } else { end }))
+    }
+
+    /// The length of the match that `text` starts with, if that is quickly told. For one word, the
+    /// crate's own search takes longer to set up than to run.
+    fn match_start(&mut self, text: &[u8]) -> Option<(usize, PatternID)> {
+        let (dfa, cache) = (self.regex.forward(), self.cache.forward_mut());
+        let mut state =
+            dfa.start_state(cache, &start::Config::new().anchored(Anchored::Yes)).ok()?;
+        let (clear_count, mut found) = (cache.clear_count(), None);
+        for at in 0..=text.len() {
+            state = match text.get(at) {
+                Some(&byte) => dfa.next_state(cache, state, byte).ok()?,
+                None => dfa.next_eoi_state(cache, state).ok()?,
+            };
+            // A match shows one byte after its end.
+            if state.is_match() {
+                found = Some((at, state));
+            } else if state.is_dead() {
+                break;
+            }
+        }
+        // A cache that filled up on the way has forgotten that state.
+        let (length, state) = found.filter(|_| cache.clear_count() == clear_count)?;
+        Some((length, dfa.match_pattern(cache, state, 0)))
+    }
 }
 
 /// Whether the library's backtracking engine reads a pattern as ours does. There `a++` is
