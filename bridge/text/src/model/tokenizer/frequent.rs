@@ -34,8 +34,9 @@ impl FrequentWords {
         encode: impl FnOnce(&mut Vec<u32>) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(ends) = ends(word.as_bytes()) else { return encode(ids) };
-        let slot = &mut self.slots[self.hasher.hash_one((ends[0], ends[1])) as usize % SLOTS];
         let (length, start) = (word.len() as u16, ids.len());
+        let slot =
+            &mut self.slots[self.hasher.hash_one((ends[0], ends[1], length)) as usize % SLOTS];
         if (slot.ends, slot.length) == (ends, length) {
             // A copy of a fixed size needs no call and no branch.
             ids.extend(slot.ids);
@@ -60,4 +61,41 @@ fn ends(word: &[u8]) -> Option<[u64; 2]> {
         8..=16 => [word.first_chunk()?, word.last_chunk()?].map(|it| u64::from_le_bytes(*it)),
         _ => return None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_never_gets_the_ids_of_one_like_it() {
+        let mut words = Vec::new();
+        for (length, filler) in (0..20).flat_map(|length| [(length, "a"), (length, "\0")]) {
+            words.push(filler.repeat(length));
+            for (at, other) in (0..length).flat_map(|at| ('b'..='z').map(move |it| (at, it))) {
+                words.push(format!(
+                    "{}{other}{}",
+                    filler.repeat(at),
+                    filler.repeat(length - at - 1)
+                ));
+            }
+        }
+        words.sort_unstable();
+        words.dedup();
+        assert!(words.len() > SLOTS);
+        let mut frequent = FrequentWords::new();
+        for (number, word) in words.iter().enumerate() {
+            let expected = vec![number as u32; number % 5];
+            for is_known in [false, (1..=16).contains(&word.len()) && expected.len() <= 3] {
+                let (mut ids, mut was_encoded) = (vec![7], false);
+                let encode = |ids: &mut Vec<u32>| {
+                    was_encoded = true;
+                    ids.extend(&expected);
+                    Ok::<_, ()>(())
+                };
+                assert_eq!(frequent.recall_or(word, &mut ids, encode), Ok(()));
+                assert_eq!((&ids[1..], was_encoded), (&expected[..], !is_known), "{word:?}");
+            }
+        }
+    }
 }

@@ -187,3 +187,25 @@ fn is_plain(syntax: &Ast) -> bool {
         _ => false,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn a_pattern_with_more_states_than_its_cache_holds_splits_alike() {
+        // The match is the first letter, which only the end of a long word can tell.
+        let others = "[ab]*a[ab]{20}c|a|b";
+        let mut splitter = Splitter::pattern(&format!("{others}{WHITESPACE_RULE}"), true).unwrap();
+        let Splitter::Pattern { pattern, .. } = &mut splitter else { unreachable!() };
+        let mut random = SmallRng::seed_from_u64(1);
+        while pattern.cache.forward().clear_count() < 3 {
+            let word = String::from_iter((0..500).map(|_| random.random_range('a'..='b')));
+            assert_eq!(pattern.find(&word, 0), Some((0, 1)));
+            assert_eq!(pattern.find("   a", 0), Some((0, 2)));
+        }
+    }
+}
