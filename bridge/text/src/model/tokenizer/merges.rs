@@ -6,12 +6,16 @@ use std::collections::{BinaryHeap, HashMap};
 /// From a pair of ids to its rank and the id that it becomes.
 pub(super) type Merges = HashMap<(u32, u32), (u32, u32), foldhash::fast::RandomState>;
 
+/// Up to this many symbols, looking at each is quicker than keeping a queue.
+const FEW_SYMBOLS: usize = 32;
+const NO_MERGE: (u32, u32) = (u32::MAX, 0);
+
 /// One word as a linked list. It is reused, so that a word allocates nothing.
 #[derive(Default)]
 pub(super) struct Symbols {
     list: Vec<Symbol>,
-    /// The rank, the left symbol's position and the new id.
-    queue: BinaryHeap<Reverse<(u32, u32, u32)>>,
+    /// The rank, and the left symbol's position.
+    queue: BinaryHeap<Reverse<(u32, u32)>>,
 }
 
 #[derive(Clone, Copy)]
@@ -20,25 +24,24 @@ struct Symbol {
     /// Out of range where there is none.
     previous: u32,
     next: u32,
+    /// With the next one.
+    merge: (u32, u32),
 }
 
 impl Symbols {
     pub fn push(&mut self, id: u32) {
         let at = self.list.len() as u32;
-        self.list.push(Symbol { id, previous: at.wrapping_sub(1), next: at + 1 });
+        self.list.push(Symbol { id, previous: at.wrapping_sub(1), next: at + 1, merge: NO_MERGE });
     }
 
     /// Moves the merged word to the end of `ids`.
     pub fn merge_into(&mut self, merges: &Merges, ids: &mut Vec<u32>) {
         (0..self.list.len() as u32).for_each(|at| self.consider(merges, at));
-        while let Some(Reverse((_, at, id))) = self.queue.pop() {
-            // Another merge may have taken either symbol since.
-            if self.merge_at(merges, at).is_none_or(|(_, current)| current != id) {
-                continue;
-            }
-            let Symbol { previous, next: taken, .. } = self.list[at as usize];
-            let next = std::mem::replace(&mut self.list[taken as usize].next, u32::MAX);
-            self.list[at as usize] = Symbol { id, previous, next };
+        while let Some(at) = self.best() {
+            let Symbol { previous, next: taken, merge: (_, id), .. } = self.list[at as usize];
+            let next = self.list[taken as usize].next;
+            self.list[taken as usize].merge = NO_MERGE;
+            self.list[at as usize] = Symbol { id, previous, next, merge: NO_MERGE };
             if let Some(symbol) = self.list.get_mut(next as usize) {
                 symbol.previous = at;
             }
@@ -52,13 +55,24 @@ impl Symbols {
     }
 
     fn consider(&mut self, merges: &Merges, at: u32) {
-        if let Some((rank, id)) = self.merge_at(merges, at) {
-            self.queue.push(Reverse((rank, at, id)));
+        let Some(left) = self.list.get(at as usize) else { return };
+        let Some(right) = self.list.get(left.next as usize) else { return };
+        let merge = merges.get(&(left.id, right.id)).copied().unwrap_or(NO_MERGE);
+        self.list[at as usize].merge = merge;
+        if self.list.len() > FEW_SYMBOLS && merge != NO_MERGE {
+            self.queue.push(Reverse((merge.0, at)));
         }
     }
 
-    fn merge_at(&self, merges: &Merges, at: u32) -> Option<(u32, u32)> {
-        let left = self.list.get(at as usize)?;
-        merges.get(&(left.id, self.list.get(left.next as usize)?.id)).copied()
+    /// The position of the merge with the best rank, and of the leftmost among equals.
+    fn best(&mut self) -> Option<u32> {
+        if self.list.len() <= FEW_SYMBOLS {
+            let ranks = self.list.iter().map(|symbol| symbol.merge.0);
+            let (rank, at) = ranks.zip(0..).min_by_key(|&(rank, _)| rank)?;
+            return (rank != NO_MERGE.0).then_some(at);
+        }
+        // Another merge may have taken either symbol since it was queued.
+        std::iter::from_fn(|| self.queue.pop())
+            .find_map(|Reverse((rank, at))| (self.list[at as usize].merge.0 == rank).then_some(at))
     }
 }
