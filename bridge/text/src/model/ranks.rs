@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::spelling::byte_level_alphabet;
@@ -113,6 +113,23 @@ pub(super) fn from_tekken(file: &str) -> Result<(Vec<u8>, String), String> {
     Ok((ranks.into_json()?, config.version))
 }
 
+/// A `Value` of the model would take many times the memory of its text. The fingerprint is of that
+/// text, so the fields keep their order.
+#[derive(Serialize)]
+struct File<'a> {
+    #[serde(flatten)]
+    steps: Value,
+    model: Bpe<'a>,
+}
+
+#[derive(Serialize)]
+struct Bpe<'a> {
+    r#type: &'a str,
+    ignore_merges: bool,
+    vocab: BTreeMap<&'a str, usize>,
+    merges: Vec<(&'a str, &'a str)>,
+}
+
 impl Ranks {
     fn into_json(self) -> Result<Vec<u8>, String> {
         if self.tokens.is_empty() || self.tokens.iter().any(|it| it.len() > MAX_TOKEN_BYTES) {
@@ -145,14 +162,14 @@ impl Ranks {
             json!({"type": "TemplateProcessing", "single": single, "pair": single,
                 "special_tokens": {"<s>": {"id": "<s>", "ids": [id], "tokens": ["<s>"]}}})
         });
-        let file = json!({
+        let steps = json!({
             "version": "1.0",
             "added_tokens": Vec::from_iter(added),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
             "post_processor": with_bos,
             "decoder": bytes,
-            "model": {"type": "BPE", "ignore_merges": true, "vocab": vocab, "merges": merges},
         });
-        Ok(file.to_string().into_bytes())
+        let model = Bpe { r#type: "BPE", ignore_merges: true, vocab, merges };
+        serde_json::to_vec(&File { steps, model }).map_err(|error| error.to_string())
     }
 }
