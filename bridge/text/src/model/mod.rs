@@ -108,9 +108,10 @@ impl Model {
     ) -> Result<Self, LoadError> {
         let config = Config::read(files)?;
         let (tokenizer_json, tekken_version) = config.tokenizer(files)?;
-        let (tokenizer, listing) = Tokenizer::from_json(&tokenizer_json)?;
+        let tokenizer = Tokenizer::from_json(&tokenizer_json)?;
+        let listing = tokenizer.listing();
         let added = listing.entries.iter().filter(|entry| entry.added);
-        let added = Vec::from_iter(added.map(|entry| (entry.spelling.clone(), entry.special)));
+        let added = Vec::from_iter(added.map(|entry| (entry.spelling.to_string(), entry.special)));
         let known_size = engine.vocab_size.or(config.vocab_size);
         let vocabulary = Vocabulary::new(listing, known_size)?;
 

@@ -66,7 +66,7 @@ impl Spelling {
         let text = match self.continuation.as_ref().map(|mark| entry.spelling.strip_prefix(mark)) {
             Some(Some(rest)) => rest.to_owned(),
             Some(None) => format!(" {}", entry.spelling),
-            None => entry.spelling,
+            None => entry.spelling.into_owned(),
         };
         let text = self.replacements.iter().fold(text, |text, (from, to)| text.replace(from, to));
         if self.byte_fallback

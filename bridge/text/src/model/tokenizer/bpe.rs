@@ -1,6 +1,5 @@
 //! The BPE model of a `tokenizer.json`: a word's spelling to its ids.
 
-use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,6 +9,7 @@ use serde::{Deserialize, Deserializer};
 use tokenizers::models::bpe::BpeTrainer;
 
 use super::merges::{Merges, Symbols};
+use super::pairs::Pairs;
 
 /// How SentencePiece spells a space.
 pub(super) const SPACE: char = '▁';
@@ -50,11 +50,10 @@ struct Token {
 }
 
 #[derive(Deserialize)]
-struct File<'a> {
+struct File {
     r#type: Option<String>,
     vocab: HashMap<Box<str>, Token, RandomState>,
-    #[serde(borrow)]
-    merges: Vec<Merge<'a>>,
+    merges: Pairs,
     dropout: Option<f32>,
     unk_token: Option<String>,
     continuing_subword_prefix: Option<String>,
@@ -62,13 +61,6 @@ struct File<'a> {
     fuse_unk: Option<bool>,
     byte_fallback: Option<bool>,
     ignore_merges: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge<'a> {
-    Pair(#[serde(borrow)] Cow<'a, str>, #[serde(borrow)] Cow<'a, str>),
-    Line(#[serde(borrow)] Cow<'a, str>),
 }
 
 impl<'de> Deserialize<'de> for Bpe {
@@ -94,14 +86,10 @@ impl Bpe {
             word_ends.extend(tokens.keys().filter_map(|spelling| spelling.parse::<char>().ok()));
         }
         let mut merges =
-            Merges::with_capacity_and_hasher(file.merges.len(), RandomState::default());
-        for (merge, rank) in file.merges.iter().zip(0..) {
-            let (left, right) = match merge {
-                Merge::Pair(left, right) => (&**left, &**right),
-                Merge::Line(line) if line.starts_with("#version") => continue,
-                Merge::Line(line) => line.split_once(' ').filter(|(_, it)| !it.contains(' '))?,
-            };
-            merges.insert((id(left)?, id(right)?), (rank, id(&[left, right].concat())?));
+            Merges::with_capacity_and_hasher(file.merges.count(), RandomState::default());
+        for ((both, cut), rank) in file.merges.iter().zip(0..) {
+            let (left, right) = both.split_at(cut);
+            merges.insert((id(left)?, id(right)?), (rank, id(both)?));
             if right.starts_with(SPACE) {
                 word_ends.remove(&left.chars().next_back()?);
             }
@@ -121,6 +109,10 @@ impl Bpe {
             word_ends,
             tokens,
         })
+    }
+
+    pub fn vocabulary(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.tokens.iter().map(|(spelling, token)| (&**spelling, token.id))
     }
 
     pub fn encode(
@@ -186,7 +178,7 @@ impl tokenizers::Model for Bpe {
     }
 
     fn get_vocab(&self) -> HashMap<String, u32> {
-        self.tokens.iter().map(|(spelling, token)| (spelling.to_string(), token.id)).collect()
+        self.vocabulary().map(|(spelling, id)| (spelling.to_owned(), id)).collect()
     }
 
     fn get_vocab_size(&self) -> usize {

@@ -7,9 +7,11 @@ mod fast;
 mod frequent;
 mod length;
 mod merges;
+mod pairs;
 mod recent;
 mod words;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
@@ -40,39 +42,42 @@ enum Encoder {
 }
 
 /// What decoding needs of `tokenizer.json`.
-pub(super) struct Listing {
+pub(super) struct Listing<'a> {
     /// Every token, in the order of the ids.
-    pub entries: Vec<Entry>,
+    pub entries: Vec<Entry<'a>>,
     pub decoder: Value,
 }
 
 /// A token as `tokenizer.json` spells it.
-pub(super) struct Entry {
+pub(super) struct Entry<'a> {
     pub id: u32,
-    pub spelling: String,
+    pub spelling: Cow<'a, str>,
     pub added: bool,
     pub special: bool,
 }
 
 impl Tokenizer {
-    pub(super) fn from_json(json: &[u8]) -> Result<(Self, Listing), LoadError> {
+    pub(super) fn from_json(json: &[u8]) -> Result<Self, LoadError> {
         Self::parse(json).map_err(|error| LoadError::new("tokenizer.json", error))
     }
 
-    fn parse(json: &[u8]) -> tokenizers::Result<(Self, Listing)> {
+    fn parse(json: &[u8]) -> tokenizers::Result<Self> {
         let fast = serde_json::from_slice(json).ok().and_then(Fast::new);
-        let (encoder, (enclosure, listing)) = match fast {
-            Some(mut fast) => {
-                let description = describe(&mut fast.pipeline)?;
-                (Encoder::Fast(Box::new(fast)), description)
-            }
+        let (enclosure, encoder) = match fast {
+            Some(mut fast) => (enclosure(&mut fast.pipeline)?, Encoder::Fast(Box::new(fast))),
             None => {
                 let mut pipeline = serde_json::from_slice(json)?;
-                let description = describe(&mut pipeline)?;
-                (Encoder::Library(Box::new(pipeline)), description)
+                (enclosure(&mut pipeline)?, Encoder::Library(Box::new(pipeline)))
             }
         };
-        Ok((Self { encoder, enclosure, spellings: OnceLock::new() }, listing))
+        Ok(Self { encoder, enclosure, spellings: OnceLock::new() })
+    }
+
+    pub(super) fn listing(&self) -> Listing<'_> {
+        match &self.encoder {
+            Encoder::Fast(fast) => list(&fast.pipeline, fast.pipeline.get_model().vocabulary()),
+            Encoder::Library(pipeline) => list(pipeline, pipeline.get_model().get_vocab()),
+        }
     }
 
     pub fn is_fast(&self) -> bool {
@@ -148,8 +153,8 @@ fn encode(pipeline: &Pipeline<ModelWrapper>, text: &str) -> tokenizers::Result<V
     Ok(words.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
 }
 
-/// The ids that the tokenizer puts before and after a text, and its tokens.
-fn describe<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<([Vec<u32>; 2], Listing)> {
+/// The ids that the tokenizer puts before and after a text.
+fn enclosure<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<[Vec<u32>; 2]> {
     // Settings left over from training would cut or pad every prompt.
     pipeline.with_truncation(None)?.with_padding(None);
     // The post-processor decides whether there is a BOS. As in transformers, `add_bos_token`
@@ -157,19 +162,27 @@ fn describe<M: Model>(pipeline: &mut Pipeline<M>) -> tokenizers::Result<([Vec<u3
     let probe = pipeline.encode("a", true)?;
     let mut marked = probe.get_ids().iter().zip(probe.get_special_tokens_mask());
     let if_added = |(&id, &is_added): (&u32, &u32)| (is_added == 1).then_some(id);
-    let enclosure =
-        [marked.by_ref().map_while(if_added).collect(), marked.filter_map(if_added).collect()];
+    Ok([marked.by_ref().map_while(if_added).collect(), marked.filter_map(if_added).collect()])
+}
 
+fn list<'a, M: Model, S: Into<Cow<'a, str>>>(
+    pipeline: &Pipeline<M>,
+    vocabulary: impl IntoIterator<Item = (S, u32)>,
+) -> Listing<'a> {
     let added = pipeline.get_added_tokens_decoder().into_iter().map(|(id, token)| {
         let special = token.special;
         let spelling = pipeline.id_to_token(id).filter(|_| !special).unwrap_or(token.content);
-        Entry { id, spelling, added: true, special }
+        Entry { id, spelling: spelling.into(), added: true, special }
     });
-    let plain = |(spelling, id)| Entry { id, spelling, added: false, special: false };
-    let mut entries =
-        Vec::from_iter(added.chain(pipeline.get_model().get_vocab().into_iter().map(plain)));
+    let plain = |(spelling, id): (S, _)| Entry {
+        id,
+        spelling: spelling.into(),
+        added: false,
+        special: false,
+    };
+    let mut entries = Vec::from_iter(added.chain(vocabulary.into_iter().map(plain)));
     entries.sort_unstable_by_key(|entry| (entry.id, !entry.added));
     entries.dedup_by_key(|entry| entry.id);
     let decoder = serde_json::to_value(pipeline.get_decoder()).unwrap_or_default();
-    Ok((enclosure, Listing { entries, decoder }))
+    Listing { entries, decoder }
 }
