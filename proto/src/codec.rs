@@ -1,8 +1,10 @@
 use std::marker::PhantomData;
 
 use prost::Message;
-use tonic::codec::BufferSettings;
-use tonic_prost::{ProstCodec, ProstDecoder, ProstEncoder};
+use prost::bytes::BufMut;
+use tonic::Status;
+use tonic::codec::{BufferSettings, EncodeBuf, Encoder};
+use tonic_prost::{ProstCodec, ProstDecoder};
 
 /// Room for a token with a few logprobs. It grows for a larger message.
 const READ_BUFFER_BYTES: usize = 128;
@@ -20,14 +22,25 @@ impl<T, U> Default for Codec<T, U> {
 impl<T: Message + 'static, U: Message + Default + 'static> tonic::codec::Codec for Codec<T, U> {
     type Encode = T;
     type Decode = U;
-    type Encoder = ProstEncoder<T>;
+    type Encoder = Self;
     type Decoder = ProstDecoder<U>;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstCodec::<T, U>::raw_encoder(BufferSettings::default())
+        Self::default()
     }
 
     fn decoder(&mut self) -> Self::Decoder {
         ProstCodec::<T, U>::raw_decoder(BufferSettings::new(READ_BUFFER_BYTES, READ_BUFFER_BYTES))
+    }
+}
+
+impl<T: Message, U> Encoder for Codec<T, U> {
+    type Item = T;
+    type Error = Status;
+
+    /// By way of a `Vec`: tonic's buffer would take a call to `memcpy` for each byte of a prompt's ids.
+    fn encode(&mut self, message: T, buffer: &mut EncodeBuf) -> Result<(), Status> {
+        buffer.put_slice(&message.encode_to_vec());
+        Ok(())
     }
 }

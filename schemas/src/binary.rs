@@ -16,11 +16,11 @@ use crate::{
 const MAX_DECODED_BYTES: usize = 512 << 20;
 
 pub(crate) fn encode(frame: &Frame, buffer: &mut Vec<u8>) -> Result<(), Cause> {
-    let wire = match typed(frame) {
-        Some(wire) => wire,
-        None => WireFrame::Json(serde_json::to_vec(frame)?),
-    };
-    bincode::encode_into_std_write(wire, buffer, bincode::config::standard())?;
+    let (start, out) = (buffer.len(), &mut Out(buffer));
+    if write_typed(frame, out).is_none() {
+        out.0.truncate(start);
+        out.put((0_u32, serde_json::to_vec(frame)?));
+    }
     Ok(())
 }
 
@@ -42,20 +42,33 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Frame, Cause> {
     })
 }
 
-fn typed(&Frame { seq, ref event }: &Frame) -> Option<WireFrame> {
-    Some(match event {
-        Event::Start(body) => WireFrame::Start(seq, Wire::freeze(body)?),
-        Event::Prompt(body) => WireFrame::Prompt(seq, Wire::freeze(body)?),
-        Event::Delta(body) => WireFrame::Delta(seq, Wire::freeze(body)?),
-        Event::Ping(body) => WireFrame::Ping(seq, Wire::freeze(body)?),
-        Event::Done(body) => WireFrame::Done(seq, Wire::freeze(body)?),
-        Event::Error(body) => WireFrame::Error(seq, Wire::freeze(body)?),
-        Event::Result(body) => WireFrame::Result(seq, Wire::freeze(body)?),
-        Event::Embedding(_) | Event::Unknown => return None,
-    })
+/// The numbers are the places in [`WireFrame`].
+fn write_typed(&Frame { seq, ref event }: &Frame, out: &mut Out) -> Option<()> {
+    fn variant<T: Wire>(number: u32, seq: u64, body: &T::Public, out: &mut Out) -> Option<()> {
+        out.put((number, seq))?;
+        T::write(body, out)
+    }
+    match event {
+        Event::Start(body) => variant::<WireStart>(1, seq, body, out),
+        Event::Prompt(body) => variant::<WirePrompt>(2, seq, body, out),
+        Event::Delta(body) => variant::<WireDelta>(3, seq, body, out),
+        Event::Ping(body) => variant::<WirePing>(4, seq, body, out),
+        Event::Done(body) => variant::<WireDone>(5, seq, body, out),
+        Event::Error(body) => variant::<WireError>(6, seq, body, out),
+        Event::Result(body) => variant::<WireAnswer>(7, seq, body, out),
+        Event::Embedding(_) | Event::Unknown => None,
+    }
 }
 
-#[derive(Encode, Decode)]
+struct Out<'a>(&'a mut Vec<u8>);
+
+impl Out<'_> {
+    fn put(&mut self, value: impl Encode) -> Option<()> {
+        bincode::encode_into_std_write(value, self.0, bincode::config::standard()).ok().map(drop)
+    }
+}
+
+#[derive(Decode)]
 enum WireFrame {
     Json(Vec<u8>),
     Start(u64, WireStart),
@@ -71,23 +84,24 @@ enum WireFrame {
 trait Wire: Sized {
     type Public;
 
-    /// `None` for a value that is newer than the wire type.
-    fn freeze(public: &Self::Public) -> Option<Self>;
+    /// Writes what decodes as `Self`, with no copy made. `None` for a value that is newer than that.
+    fn write(public: &Self::Public, out: &mut Out) -> Option<()>;
     fn thaw(self) -> Self::Public;
 }
 
 /// A field after a `+` is newer than the wire type, which holds the value only while that is empty.
 macro_rules! wire_structs {
     ($($wire:ident for $public:ident { $($field:ident: $type:ty,)+ } $(+ $newer:ident)*)+) => {$(
-        #[derive(Encode, Decode)]
+        #[derive(Decode)]
         struct $wire { $($field: $type,)+ }
 
         impl Wire for $wire {
             type Public = $public;
 
-            fn freeze($public { $($field,)+ $($newer,)* }: &$public) -> Option<Self> {
+            fn write($public { $($field,)+ $($newer,)* }: &$public, out: &mut Out) -> Option<()> {
                 $($newer.iter().next().is_none().then_some(())?;)*
-                Some(Self { $($field: Wire::freeze($field)?,)+ })
+                $(<$type>::write($field, out)?;)+
+                Some(())
             }
 
             fn thaw(self) -> $public {
@@ -99,15 +113,16 @@ macro_rules! wire_structs {
 
 macro_rules! wire_enums {
     ($($wire:ident for $public:ident { $($variant:ident $(($value:ident: $type:ty))?,)+ })+) => {$(
-        #[derive(Encode, Decode)]
+        #[derive(Decode)]
         enum $wire { $($variant $(($type))?,)+ }
 
         impl Wire for $wire {
             type Public = $public;
 
-            fn freeze(public: &$public) -> Option<Self> {
-                $(if let $public::$variant $(($value))? = public {
-                    return Some(Self::$variant $((Wire::freeze($value)?))?);
+            fn write(public: &$public, out: &mut Out) -> Option<()> {
+                let mut numbers = 0_u32..;
+                $(if let (number, $public::$variant $(($value))?) = (numbers.next()?, public) {
+                    return out.put(number)$(.and_then(|()| <$type>::write($value, out)))?;
                 })+
                 None
             }
@@ -126,8 +141,8 @@ macro_rules! wire_as_is {
         impl Wire for $type {
             type Public = Self;
 
-            fn freeze(public: &Self) -> Option<Self> {
-                Some(public.to_owned())
+            fn write(public: &Self, out: &mut Out) -> Option<()> {
+                out.put(public)
             }
 
             fn thaw(self) -> Self {
@@ -185,8 +200,9 @@ wire_as_is!(bool, u8, u16, u32, u64, f32, String);
 impl<T: Wire> Wire for Vec<T> {
     type Public = Vec<T::Public>;
 
-    fn freeze(public: &Self::Public) -> Option<Self> {
-        public.iter().map(T::freeze).collect()
+    fn write(public: &Self::Public, out: &mut Out) -> Option<()> {
+        out.put(public.len())?;
+        public.iter().try_for_each(|item| T::write(item, out))
     }
 
     fn thaw(self) -> Self::Public {
@@ -197,8 +213,9 @@ impl<T: Wire> Wire for Vec<T> {
 impl<T: Wire> Wire for Option<T> {
     type Public = Option<T::Public>;
 
-    fn freeze(public: &Self::Public) -> Option<Self> {
-        public.as_ref().map_or(Some(None), |value| T::freeze(value).map(Some))
+    fn write(public: &Self::Public, out: &mut Out) -> Option<()> {
+        out.put(public.is_some())?;
+        public.iter().try_for_each(|value| T::write(value, out))
     }
 
     fn thaw(self) -> Self::Public {

@@ -49,7 +49,7 @@ async fn an_error_is_replayed_with_its_headers() {
 #[tokio::test]
 async fn past_the_budget_it_is_a_410_and_the_stream_stays_where_it_is() {
     let fleet = Fleet::start(&["--replay-job-mib", "1"]).await;
-    let job = json!({"prompt": "x".repeat(4000), "echo": true, "n": 100, "max_tokens": 0});
+    let job = json!({"prompt": "x".repeat(4090), "echo": true, "n": 128, "max_tokens": 0});
     let mut inbox = fleet.stream(job).await;
     let frames = inbox.rest().await;
     assert_eq!(fleet.replay(&frames[0], 0).await.rest().await[0]["code"], 410);

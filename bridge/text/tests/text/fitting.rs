@@ -77,7 +77,8 @@ fn a_fitted_prompt_keeps_its_start_as_the_chat_grows() {
         <s>{{ m.role }}{{ m.tool_call_id }}: {{ m.content }}{% for c in m.tool_calls %}\
         <call>{{ c.id }} {{ c.function.name }} {{ '' + c.function.arguments }}</call>{% endfor %}</s>\
         {% endfor %}");
-    let mut messages = vec![message("system", "One"), message("system", "Two"), message("user", "Hej")];
+    let mut messages =
+        vec![message("system", "One"), message("system", "Two"), message("user", "Hej")];
     let mut earlier = render(&strict, &messages).unwrap();
     let later = [message("assistant", "Ho"), message("system", "Three"), message("user", "More")];
     for turns in [calls_and_results(), later, calls_and_results()] {

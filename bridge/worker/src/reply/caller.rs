@@ -62,9 +62,8 @@ impl Caller {
         &self.outbox.nats
     }
 
-    pub fn encode(&self, seq: u64, event: Event, body: &mut Vec<u8>) -> Result<(), JobError> {
-        (self.encoding.encode_into(&Frame::new(seq, event), body))
-            .map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))
+    pub fn encode(&self, seq: u64, event: Event) -> Result<Vec<u8>, JobError> {
+        self.encoding.encode(&Frame::new(seq, event)).map_err(internal)
     }
 
     /// Adds a message to the outbox, which must have room. If nobody listens, the server tells `probe`.
@@ -89,8 +88,7 @@ impl Caller {
     }
 
     pub async fn publish_error(&self, seq: u64, error: &JobError) -> Result<(), JobError> {
-        let mut body = Vec::new();
-        self.encode(seq, Event::Error(error.clone()), &mut body)?;
+        let body = self.encode(seq, Event::Error(error.clone()))?;
         self.publish(&body, Some(headers(error))).await
     }
 
@@ -104,6 +102,10 @@ impl Caller {
         self.publish_error(seq, error).await?;
         self.end_stream().await
     }
+}
+
+pub(super) fn internal(error: impl ToString) -> JobError {
+    JobError::new(ErrorKind::Internal, error.to_string())
 }
 
 fn hash(parts: &[&[u8]]) -> u128 {

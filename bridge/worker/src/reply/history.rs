@@ -1,13 +1,14 @@
 //! The frames that are kept for `replay`, within a budget.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What a job and a frame cost beyond the frames' own bytes.
 const JOB_OVERHEAD: usize = 1024;
 const FRAME_OVERHEAD: usize = 32;
-const BLOCK_BYTES: usize = 1024;
+const BLOCK_BYTES: RangeInclusive<usize> = 512..=8192;
 
 pub(crate) struct Budget {
     per_job: usize,
@@ -70,7 +71,9 @@ impl History {
     pub fn push(&mut self, frame: &[u8]) {
         let bytes = size_of::<u32>() + frame.len();
         if self.open.capacity() - self.open.len() < bytes {
-            let next = Vec::with_capacity(bytes.max(BLOCK_BYTES));
+            // Unused room is not in the budget, so it stays a small part of what is.
+            let room = (self.bytes / 8).clamp(*BLOCK_BYTES.start(), *BLOCK_BYTES.end());
+            let next = Vec::with_capacity(bytes * (room / bytes).max(1));
             let mut full = std::mem::replace(&mut self.open, next);
             full.shrink_to_fit();
             self.closed.extend((!full.is_empty()).then_some(full));

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{HeaderMap, Subject};
-use inferry_schemas::{ErrorKind, Event, JobError, Ping, Subjects, Tenant};
+use inferry_schemas::{Encoding, ErrorKind, Event, Frame, JobError, Ping, Subjects, Tenant};
 use tokio::time::Instant;
 
+use super::caller::internal;
 use super::history::History;
 use super::pace::Pace;
 use super::presence::Presence;
@@ -15,6 +16,9 @@ use super::{Caller, max_frame_bytes, too_large};
 
 /// How often a frame has a reply subject, which shows a caller that has vanished.
 const PROBE_EVERY: Duration = Duration::from_millis(500);
+
+/// A quarter of the size of JSON, and a replay is rare.
+const KEPT_AS: Encoding = Encoding::Bincode;
 
 thread_local! {
     /// All streams write here. Their own memory has left the CPU's cache since their last token.
@@ -74,9 +78,10 @@ impl Stream {
             headers.insert(Subjects::DIRECT_HEADER, &*self.direct);
             headers
         });
+        let frame = Frame::new(self.history.next_seq(), event);
         SCRATCH.with_borrow_mut(|body| {
             body.clear();
-            self.caller.encode(self.history.next_seq(), event, body)?;
+            self.caller.encoding.encode_into(&frame, body).map_err(internal)?;
             if body.len() > max_frame_bytes(self.caller.nats()) {
                 return Err(too_large(self.caller.nats(), "one token's frame", "raise it"));
             }
@@ -86,16 +91,20 @@ impl Stream {
             } else {
                 self.caller.push_frame(body);
             }
-            self.history.push(body);
             self.pace.note_sent(body.len(), || presence.take_renewal());
+            if self.caller.encoding != KEPT_AS {
+                body.clear();
+                KEPT_AS.encode_into(&frame, body).map_err(internal)?;
+            }
+            self.history.push(body);
             Ok(())
         })
     }
 
     pub async fn ping(&self) -> Result<(), JobError> {
-        let (mut ping, mut body) = (Ping::default(), Vec::new());
+        let mut ping = Ping::default();
         ping.control = self.control.to_string();
-        self.caller.encode(self.history.next_seq(), Event::Ping(ping), &mut body)?;
+        let body = self.caller.encode(self.history.next_seq(), Event::Ping(ping))?;
         self.caller.outbox.room().await.map(|()| self.caller.push(&body, None, Some(&self.control)))
     }
 
@@ -122,10 +131,12 @@ impl Stream {
     }
 
     pub async fn replay(&mut self, from: u64, presence: &Presence) -> Result<(), JobError> {
-        for frame in self.history.since(from) {
+        for kept in self.history.since(from) {
             self.pace.wait().await;
             self.caller.outbox.room().await?;
-            self.caller.push_frame(frame);
+            let frame = KEPT_AS.decode(kept).map_err(internal)?;
+            let frame = self.caller.encoding.encode(&frame).map_err(internal)?;
+            self.caller.push_frame(&frame);
             self.pace.note_sent(frame.len(), || presence.take_renewal());
         }
         match self.ended {

@@ -21,8 +21,7 @@ impl Whole {
         self.least_bytes += least_bytes(&event, self.caller.encoding);
         self.check_size(self.least_bytes)?;
         let Some(answer) = self.fold.push(event) else { return Ok(()) };
-        let mut body = Vec::new();
-        self.caller.encode(0, Event::Result(answer?), &mut body)?;
+        let body = self.caller.encode(0, Event::Result(answer?))?;
         self.check_size(body.len())?;
         self.caller.push(&body, None, None);
         Ok(())
