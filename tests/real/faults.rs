@@ -50,17 +50,21 @@ async fn open_requests() -> i32 {
 #[tokio::test]
 #[ignore = "needs a real engine: ./dev real"]
 async fn sglang_stops_sampling_when_a_stream_ends_early() {
-    if variable("REAL_ENGINE") != "sglang-smg" {
-        return;
+    if variable("REAL_ENGINE") == "sglang-smg" {
+        end_streams_early(&variable("VLLM_URL"), 490, open_requests).await;
     }
+}
+
+/// Ends 200 streams in each way. The engine must need a minute for `max_tokens`.
+pub async fn end_streams_early(url: &str, max_tokens: u32, open_requests: impl AsyncFn() -> i32) {
     let bus = Bus::start().await;
-    let flags = ["--engine", &variable("VLLM_URL"), "--max-concurrency", &AT_ONCE.to_string()];
+    let flags = ["--engine", url, "--max-concurrency", &AT_ONCE.to_string()];
     let _worker = bus.worker(env!("CARGO_BIN_EXE_inferry"), &flags).await;
     let subject = format!("llm.v1.completion.{}", inferry_local::DEMO_MODEL);
     let send = async |mut job: Value| {
         (job["prompt"], job["stream"], job["temperature"]) =
             ("1, 2,".into(), true.into(), 0.into());
-        (job["ignore_eos"], job["max_tokens"]) = (true.into(), 490.into());
+        (job["ignore_eos"], job["max_tokens"]) = (true.into(), max_tokens.into());
         bus.send(&subject, job.to_string()).await
     };
     let stream = async |way, job: &Value| {
@@ -86,7 +90,6 @@ async fn sglang_stops_sampling_when_a_stream_ends_early() {
         for _ in 0..200 / AT_ONCE {
             join_all((0..AT_ONCE).map(|_| stream(way, &job))).await;
             let ended = Instant::now();
-            // A call that went on would take a minute.
             while open_requests().await > 0 {
                 assert!(ended.elapsed() < Duration::from_secs(10), "{way}");
             }

@@ -7,6 +7,7 @@
 mod embeddings;
 mod faults;
 mod images;
+mod trtllm;
 
 use std::os::unix::process::ExitStatusExt;
 

@@ -1,13 +1,20 @@
 #!/usr/bin/env bash
 # run.sh ENGINE [TEST FILTER]: installs a real engine under $INSTALL_ROOT, starts it on the CPU, and
-# runs the suite against it.
+# runs the suite against it. Of TensorRT-LLM, only the gRPC server runs, from $TRTLLM_SOURCE.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 export REAL_ENGINE=${1:-}
 case $REAL_ENGINE in
   vllm-smg | vllm-native | sglang-smg | sglang-native | sglang-split) shift ;;
+  trtllm)
+    shift
+    [ -f "${TRTLLM_SOURCE:-}/tensorrt_llm/grpc/smg/server.py" ] || {
+      echo "Set TRTLLM_SOURCE to a checkout of TensorRT-LLM that has tensorrt_llm/grpc/smg/server.py." >&2
+      exit 2
+    }
+    ;;
   *)
-    echo "Name an engine: vllm-smg, vllm-native, sglang-smg, sglang-native or sglang-split." >&2
+    echo "Name an engine: vllm-smg, vllm-native, sglang-smg, sglang-native, sglang-split or trtllm." >&2
     exit 2
     ;;
 esac
@@ -25,7 +32,11 @@ for name in sys.argv[3:]: hub.hf_hub_download(sys.argv[2], name, local_dir=sys.a
     "$ENGINE_DIR/$1" "${@:2}" {config,special_tokens_map,tokenizer,tokenizer_config}.json model.safetensors
 }
 
-if [ -z "${IS_ISOLATED:-}" ]; then
+if [ "$REAL_ENGINE" = trtllm ]; then
+  mkdir -p "$ENGINE_DIR"
+  [ -e "$ENGINE_DIR/installed" ] || (cd "$ENGINE_DIR" && "$here/trtllm/install.sh" && touch installed)
+  cargo test --locked --workspace "${suites[@]}" --no-run
+elif [ -z "${IS_ISOLATED:-}" ]; then
   if [ ! -e "$ENGINE_DIR/installed" ]; then
     command -v micromamba >/dev/null || {
       echo "Install micromamba first: PyTorch's CPU build comes from conda-forge." >&2
@@ -86,8 +97,8 @@ run_tests() { cargo test --locked --offline --workspace --no-fail-fast "${suites
 
 # Each of these groups of tests has a model of its own.
 status=0
-for group in text embeddings images; do
-  if [ $group = text ]; then pick=(-vE '^(embeddings|images)::'); else pick=("^$group::"); fi
+for group in text embeddings images trtllm; do
+  if [ $group = text ]; then pick=(-vE '^(embeddings|images|trtllm)::'); else pick=("^$group::"); fi
   mapfile -t names < <(run_tests --list "$@" 2>/dev/null | sed -n 's/: test$//p' | grep "${pick[@]}")
   [ ${#names[@]} -gt 0 ] || continue
   case $group/$REAL_ENGINE in
@@ -109,6 +120,7 @@ for group in text embeddings images; do
       start see 'Server is ready'
       start see-http 'startup complete'
       ;;
+    trtllm/trtllm) ;; # Each test starts a server with its own settings.
     *) continue ;;
   esac
   flags=()
