@@ -193,3 +193,55 @@ async fn a_job_ends_when_a_wildcard_says_that_nobody_reads_it() {
     fleet.engine.next_call().await.aborted().await;
     fleet.worker.logged("caller_gone").await;
 }
+
+#[tokio::test]
+async fn a_job_that_moves_after_a_replay_does_not_take_its_old_number_along() {
+    let fleet = Fleet::start(&["--max-concurrency", "1"]).await;
+    let _running = (fleet.stream(json!({})).await, fleet.engine.next_call().await);
+    let mut caller = Wildcard::on(&fleet.bus.nats).await;
+    let job = json!({"prompt": "m", "stream": true, "max_tokens": 999});
+    caller.send(COMPLETION, 1, &keyed(1), job).await;
+    let control = caller.messages.next().await.unwrap().reply.unwrap();
+    caller.send(&control, 2, &keyed(2), json!({"op": "replay", "from": 0})).await;
+    while !caller.messages.next().await.unwrap().subject.ends_with(".2") {}
+
+    let (engine, _worker) = fleet.add_worker(&[]).await;
+    step_to_the_end(vec![engine.next_call().await]).await;
+    caller.read_until_ended(1).await;
+    assert_eq!(column(&caller.frames[&2], "seq"), Value::from_iter(0..caller.frames[&2].len()));
+}
+
+#[tokio::test]
+async fn a_job_does_not_wait_for_an_idle_runtime_that_sent_an_earlier_one() {
+    let fleet = Fleet::start(&[]).await;
+    let (client, job) = (fleet.client(), Job::completion("r"));
+    let clone = client.clone();
+    let idle = tokio::task::spawn_blocking(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(clone.answer("unserved", &Job::completion("x"))).unwrap_err();
+        runtime
+    });
+    let idle = idle.await.unwrap();
+    let frames = client.stream(MODEL, &job).await.unwrap();
+    fleet.engine.next_call().await.answer(&ids("ok"), "stop");
+    assert_eq!(frames.answer().await.unwrap().choices[0].text, "ok");
+    idle.shutdown_background();
+}
+
+/// Only that frees the routes that a server keeps for replies to another account.
+#[tokio::test]
+async fn a_busy_client_ends_its_subscriptions() {
+    let bus = Bus::start().await;
+    let (client, mut job) = (Client::new(bus.nats.clone()), Job::completion("b"));
+    job.timeout_ms = Some(1);
+    let mut jobs = bus.nats.subscribe(COMPLETION).await.unwrap();
+    join_all((0..5000).map(|_| client.answer(MODEL, &job))).await;
+    let first = jobs.next().await.unwrap().reply.unwrap();
+    let ask = || async_nats::Request::new().timeout(Some(std::time::Duration::from_millis(100)));
+    let unheard = async {
+        while bus.nats.send_request(first.clone(), ask()).await.unwrap_err().kind()
+            != async_nats::RequestErrorKind::NoResponders
+        {}
+    };
+    in_time("the subscription's end", unheard).await;
+}

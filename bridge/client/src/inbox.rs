@@ -7,6 +7,7 @@ use async_nats::{Message, Subscriber};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use inferry_schemas::{Bundle, Control};
+use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -16,6 +17,8 @@ use crate::{Client, Error, lock};
 
 /// As many as async-nats holds for a subscription. More are dropped, and asked for again.
 const MAX_WAITING: usize = 65_536;
+/// Across accounts, the server keeps a route for each job until its subscription ends.
+const JOBS_PER_SUBSCRIPTION: u64 = 4096;
 
 /// A small type, since each job's queue has room for many.
 pub(crate) enum Delivery {
@@ -44,6 +47,7 @@ pub(crate) struct Inboxes {
     key: String,
     open: Mutex<Open>,
     reading: AbortOnDropHandle<()>,
+    runtime: runtime::Id,
 }
 
 #[derive(Debug, Default)]
@@ -62,8 +66,7 @@ pub(crate) struct Inbox {
 impl Client {
     pub(crate) async fn job_inbox(&self) -> Result<Inbox, Error> {
         let mut inboxes = self.inboxes.lock().await;
-        // The task may have been on a runtime that has ended.
-        let all = match inboxes.as_ref().filter(|it| !it.reading.is_finished()) {
+        let all = match inboxes.as_ref().filter(|it| it.takes_jobs()) {
             Some(all) => Arc::clone(all),
             None => Arc::clone(inboxes.insert(Inboxes::subscribe(&self.nats).await?)),
         };
@@ -89,8 +92,16 @@ impl Inboxes {
                 key: format!("{:032x}", rand::random::<u128>()),
                 open: Mutex::default(),
                 reading: AbortOnDropHandle::new(reading),
+                runtime: Handle::current().id(),
             }
         }))
+    }
+
+    /// No job depends on another runtime than its own, which may stand still or end.
+    fn takes_jobs(&self) -> bool {
+        self.runtime == Handle::current().id()
+            && !self.reading.is_finished()
+            && lock(&self.open).count < JOBS_PER_SUBSCRIPTION
     }
 
     /// Returns the control subject of a job that has no reader, if its worker has asked.

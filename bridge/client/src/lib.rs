@@ -50,6 +50,7 @@ use async_nats::connection::State;
 use inferry_schemas::{
     Answer, Encoding, EncodingFormat, Job, PromptItem, Subjects, Tenant, TraceContext,
 };
+use tokio_util::task::TaskTracker;
 
 pub use async_nats;
 pub use body::PreparedJob;
@@ -73,6 +74,7 @@ pub struct Client {
     fleet: Arc<Fleet>,
     /// Subscribed to with the first job.
     inboxes: Arc<tokio::sync::Mutex<Option<Arc<Inboxes>>>>,
+    jobs: TaskTracker,
     trace: Option<Arc<TraceContext>>,
     tenant: Tenant,
 }
@@ -88,6 +90,7 @@ impl Client {
             retry: Arc::default(),
             fleet: Arc::default(),
             inboxes: Arc::default(),
+            jobs: TaskTracker::new(),
             trace: None,
             tenant: Tenant::default(),
         }
@@ -116,6 +119,14 @@ impl Client {
     /// The client's connection.
     pub fn nats(&self) -> &async_nats::Client {
         &self.nats
+    }
+
+    /// Waits until each job of this client and its clones has ended or, if it was dropped, has been
+    /// cancelled. Call it before the program exits, or workers go on until the leases run out.
+    pub async fn drain(&self) {
+        self.jobs.close();
+        self.jobs.wait().await;
+        let _ = self.nats.flush().await;
     }
 
     /// For a fleet whose subjects have another prefix than `llm`.
@@ -204,7 +215,7 @@ impl Client {
         let (reader, frames) = frames::channel();
         let mut recovery = Recovery::new(self, model, job, reader);
         let inbox = recovery.send_at_once().await?;
-        tokio::spawn(recovery.run(inbox));
+        self.jobs.spawn(recovery.run(inbox));
         Ok(frames)
     }
 

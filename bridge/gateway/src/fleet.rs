@@ -82,8 +82,7 @@ impl Fleet {
     /// Gets out the cancels of the jobs that were just dropped.
     pub async fn flush(&self) {
         if let Some(client) = self.client.get() {
-            tokio::task::yield_now().await;
-            let _ = client.nats().flush().await;
+            client.drain().await;
         }
     }
 }

@@ -7,6 +7,7 @@ mod guided;
 mod spare;
 mod turn;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -113,7 +114,8 @@ impl Runner {
     ) -> Result<Plan, JobError> {
         watch.reply().meter.note_placed();
         if request.is_quickly_planned() {
-            return request.plan(&self.model);
+            let outcome = catch_unwind(AssertUnwindSafe(|| request.plan(&self.model)));
+            return outcome.map_err(|_| JobError::new(ErrorKind::Internal, "planning failed"))?;
         }
         let bytes = request.message.as_ref().map(|message| message.payload.len());
         let lane = bytes.map_or(&self.lanes.rows, |bytes| self.lanes.for_body(bytes));

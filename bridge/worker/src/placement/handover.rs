@@ -90,7 +90,9 @@ fn headers(kind: &str, original: &Message, address: Option<&Subject>) -> HeaderM
         headers.insert(REPLY_TO, address.as_str());
     }
     let is_plain = |it: &&str| it.len() <= MAX_HEADER_BYTES && !it.contains(char::is_control);
-    for name in ["Accept", Bundle::HEADER] {
+    // A job's number in bundles does not follow a replay to another address.
+    let bundle = (address == original.reply.as_ref()).then_some(Bundle::HEADER);
+    for name in ["Accept"].into_iter().chain(bundle) {
         if let Some(value) = header(original, name).filter(is_plain) {
             headers.insert(name, value);
         }

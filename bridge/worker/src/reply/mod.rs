@@ -74,7 +74,6 @@ pub(crate) struct Reply {
     progress: Mutex<Progress>,
     replays: Semaphore,
     pub presence: Presence,
-
     /// Each open engine call has a clone.
     pub calls: Arc<()>,
     /// The time that does not count against `timeout_ms`.
@@ -116,7 +115,6 @@ impl Reply {
             progress: Mutex::new(Progress { outlet, last_event: None, last_progress: None }),
             replays: Semaphore::new(MAX_REPLAYS),
             presence: Presence::default(),
-
             calls: Arc::default(),
             excused: Default::default(),
             meter,
@@ -188,16 +186,19 @@ impl Reply {
     /// Waits until an event can go at once, so that no task has to keep room for one.
     pub async fn sender(&self) -> Result<Sender<'_>, JobError> {
         let mut progress = self.progress.lock().await;
-        match &mut progress.outlet {
-            Outlet::Stream(stream) => stream.ready().await?,
-            Outlet::Whole(whole) => whole.caller.outbox.room().await?,
-            Outlet::Row(_) => {}
+        if let Outlet::Stream(stream) = &mut progress.outlet {
+            stream.ready().await?;
         }
         Ok(Sender { reply: self, progress })
     }
 
     pub async fn send(&self, event: Event) -> Result<(), JobError> {
-        self.sender().await?.send(event)
+        let mut sender = self.sender().await?;
+        // Until then it publishes nothing, and so goes on while NATS is away.
+        if let (Outlet::Whole(whole), Event::Done(_)) = (&sender.progress.outlet, &event) {
+            whole.caller.outbox.room().await?;
+        }
+        sender.send(event)
     }
 
     /// Sends the last frame, counts and logs the job, and returns the job's outcome as the caller will see it.

@@ -132,6 +132,7 @@ impl Stream {
 
     pub async fn replay(&mut self, from: u64, presence: &Presence) -> Result<(), JobError> {
         for kept in self.history.since(from) {
+            tokio::task::consume_budget().await;
             self.pace.wait().await;
             self.caller.outbox.room().await?;
             let frame = KEPT_AS.decode(kept).map_err(internal)?;

@@ -16,7 +16,7 @@ impl Whole {
         Self { caller, fold: Fold::default(), least_bytes: 0 }
     }
 
-    /// The outbox must have room.
+    /// For `done`, the outbox must have room.
     pub fn send(&mut self, event: Event) -> Result<(), JobError> {
         self.least_bytes += least_bytes(&event, self.caller.encoding);
         self.check_size(self.least_bytes)?;

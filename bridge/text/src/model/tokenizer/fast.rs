@@ -1,4 +1,8 @@
 //! The steps of `tokenizers`, in its order, on plain strings.
+//!
+//! It knows BPE without dropout or affixes; added tokens other than `single_word` ones; the normalizers
+//! NFC, `Prepend` and `Replace` of a string; and the pre-tokenizers `ByteLevel`, `Metaspace`, `Digits`
+//! and `Split`.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
