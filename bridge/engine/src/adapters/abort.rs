@@ -7,13 +7,15 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 use inferry_generation::Step;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use crate::{EngineError, Steps};
 
 /// Then the call is dropped all the same.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Time for the server to take a call that its `Abort` has overtaken.
+const CATCH_UP: Duration = Duration::from_millis(250);
 
 static ABORTS: LazyLock<TaskTracker> = LazyLock::new(TaskTracker::new);
 
@@ -78,11 +80,12 @@ impl Drop for Aborting {
         let is_answered = self.stage == Stage::Answered;
         let ending = async move {
             abort().await;
-            drop(steps);
-            // The first may have overtaken the call.
+            // It may have overtaken the call. After the drop is too late: the server may forget the call.
             if !is_answered {
+                sleep(CATCH_UP).await;
                 abort().await;
             }
+            drop(steps);
         };
         ABORTS.spawn_on(ending, &runtime);
     }

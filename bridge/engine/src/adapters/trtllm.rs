@@ -1,9 +1,5 @@
 //! `trtllm.TrtllmService`, which `trtllm-serve --grpc` speaks.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
-
 use inferry_generation::{Constraint, Generation, Sampling, Step, Token, Weights};
 use inferry_proto::smg::{AbortRequest, Empty};
 use inferry_proto::trtllm::generate_response::Response;
@@ -23,8 +19,6 @@ use crate::{EngineError, Protocol, Steps};
 
 /// No vocabulary is this large, and a dense bias for it would not fit a request.
 const MAX_BIAS_LENGTH: u32 = 1 << 22;
-/// Time for the server to take a call that its `Abort` has overtaken.
-const CATCH_UP: Duration = Duration::from_millis(250);
 
 pub(crate) struct Trtllm {
     client: TrtllmServiceClient<Channel>,
@@ -55,10 +49,7 @@ impl Adapter for Trtllm {
         let (id, length) = (request.request_id.clone(), generation.prompt.len());
         let (mut client, asked) = (self.client.clone(), generation.sampling.clone());
         let request = stream::traced(request, generation);
-        let has_arrived = Arc::new(AtomicBool::new(false));
-        let arrival = Arc::clone(&has_arrived);
         let steps = stream::steps(async move { client.generate(request).await }, move |response| {
-            arrival.store(true, Ordering::Relaxed);
             let step = step(response, &asked)?;
             let scored = step.prompt.as_ref().map_or(0, Vec::len);
             if step.finish.is_some() && asked.prompt_logprobs.is_some() && scored < length {
@@ -72,15 +63,7 @@ impl Adapter for Trtllm {
         let client = self.client.clone();
         let steps = abort::on_drop(steps, move || {
             let (mut client, request) = (client.clone(), AbortRequest { request_id: id.clone() });
-            let may_overtake = !has_arrived.swap(true, Ordering::Relaxed);
-            async move {
-                // One after the drop comes too late: the server may forget the call and go on with it.
-                if may_overtake {
-                    let _ = client.abort(request.clone()).await;
-                    tokio::time::sleep(CATCH_UP).await;
-                }
-                client.abort(request).await
-            }
+            async move { client.abort(request).await }
         });
         match generation.sampling.prompt_logprobs {
             Some(_) => stream::all_in_last_step(steps),

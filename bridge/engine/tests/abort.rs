@@ -1,4 +1,4 @@
-//! What TensorRT-LLM's own gRPC server has shown, on a scripted one.
+//! `Abort`, for the servers that need it.
 
 #![cfg(test)]
 
@@ -13,7 +13,13 @@ use inferry_testkit::dialect::Server;
 /// The first may have overtaken the call, and the server can't abort one that was dropped.
 #[tokio::test]
 async fn a_call_with_no_answer_yet_gets_a_second_abort_before_the_drop() {
-    let server = Server { passes_aborts: true, ..Server::new(Protocol::Trtllm) };
+    for protocol in [Protocol::Trtllm, Protocol::SglangSmg] {
+        drop_unanswered(protocol).await;
+    }
+}
+
+async fn drop_unanswered(protocol: Protocol) {
+    let server = Server { passes_aborts: true, ..Server::new(protocol) };
     let server = ScriptedEngine::start(server.script());
     let engines = Engines::new(Options { engines: vec![server.url()], ..Options::default() });
     let expected = Expectation { tokenizer_size: 300, same_name: true, same_weights: true };
