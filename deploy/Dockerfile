@@ -4,7 +4,7 @@
 
 FROM rust:1.95-bookworm AS build
 COPY . /src
-RUN cargo install --locked --path /src --profile lto --no-default-features --root /out
+RUN cargo install --locked --path /src --no-default-features --root /out
 
 FROM build AS build-demo
 RUN cargo install --locked --path /src --force --root /out

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 const TENANT: &str = "bench";
-const KEY: &str = "bench";
+pub const KEY: &str = "bench";
 const KEY_SHA256: &str = "1b32c28cb38c05480eccc1bd60ff97029b57a05c96718b96dad7e9d84894f549";
 
 /// A tenant with a key, and with a limit that is counted and never reached.

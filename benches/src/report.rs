@@ -77,7 +77,7 @@ pub fn plot(comparisons: &[Comparison]) -> Result<String, std::fmt::Error> {
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 830 {height}" font-family="sans-serif" font-size="13">
 <rect width="100%" height="100%" fill="#fff"/>
 <text x="330" y="22" font-weight="bold">inferry's cost as a share of SMG's (grey)</text>
-<text x="330" y="{}" fill="#555">Black: least and most of the rounds. </text>
+<text x="330" y="{}" fill="#555">Black: least and most of the rounds</text>
 "##,
         height - 12
     );

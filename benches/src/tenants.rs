@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Bench;
-use crate::caller::{Address, Caller, chat, message, question};
+use crate::caller::{Address, Caller, KEY, chat, message, question};
 use crate::engine::Behaviour;
 use crate::prose::Prose;
 use crate::report::{figure, print_head, print_row};
@@ -62,7 +62,7 @@ async fn beside_others(
         let mut began = Instant::now();
         let status = match caller {
             Caller::Http { client, url } => {
-                client.post(url).body(body).send().await?.status().as_u16()
+                client.post(url).bearer_auth(KEY).body(body).send().await?.status().as_u16()
             }
             Caller::Plain(_) => anyhow::bail!("a plain caller can't send a job in parts"),
             Caller::Nats(client) => {
