@@ -58,7 +58,8 @@ pub fn key(args: &KeyArgs) -> anyhow::Result<ExitCode> {
     // A JSON string with no control characters is a TOML string too.
     let name = if is_bare { name.to_owned() } else { serde_json::to_string(name)? };
     terminal::print(&format!("{key}\n"))?;
-    terminal::note("That is the key. It is kept nowhere, so hand it on now. For the policy:");
+
     terminal::print(&format!("[tenants.{name}]\nkey_sha256 = [\"{hash}\"]\n"))?;
+    terminal::note("The first line is the key, which is kept nowhere. The rest is for the policy.");
     Ok(ExitCode::SUCCESS)
 }

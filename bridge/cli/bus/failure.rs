@@ -18,7 +18,9 @@ pub struct Unreachable {
 
 impl fmt::Display for Unreachable {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "can't connect to --nats: {}", self.cause)
+        // Not its address, which may hold a password.
+        let advice = "start nats-server, or give --nats its address";
+        write!(formatter, "can't connect to NATS ({}): {advice}", self.cause)
     }
 }
 

@@ -149,6 +149,8 @@ class Recovery:
             # The model exists, so what became of its worker says more.
             if seen.start:
                 error = self._loss or lost("the worker is gone")
+            else:
+                error = Error(404, "model_not_found", f"no worker serves the model {self._request.model!r}", "model")
         elif (error.kind, error.param) == ("unsupported", "resume") and self._loss and self._can_continue:
             self._can_continue, error, may_pass = False, self._loss, seen.has_tokens
         elif error.kind == "undecodable_token":
