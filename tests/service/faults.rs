@@ -142,3 +142,28 @@ async fn an_engine_that_hangs_ends_its_running_calls() {
     assert_eq!(column(&inbox.rest().await, "kind"), json!([null, null, "engine_lost"]));
     call.aborted().await;
 }
+
+#[tokio::test]
+async fn a_whole_job_goes_on_while_nats_is_away_and_streams_have_filled_the_outbox() {
+    let mut fleet = Fleet::start(&[]).await;
+    let mut floods = Vec::new();
+    for _ in 0..3 {
+        let inbox = fleet.stream(json!({"max_tokens": 4000})).await;
+        floods.push((inbox, fleet.engine.next_call().await));
+    }
+    let _inbox = fleet.send(&json!({"prompt": "x", "stop": "!"})).await;
+    let whole = fleet.engine.next_call().await;
+
+    let port = fleet.bus.server.port();
+    drop(fleet.bus.server);
+    fleet.worker.logged("NATS: disconnected").await;
+    for (_, call) in &floods {
+        (0..3999).for_each(|_| call.send(chunk(&ids("a"))));
+    }
+    // It has waited for room in vain.
+    floods[0].1.aborted().await;
+    ["o", "k", "!"].into_iter().for_each(|text| whole.send(chunk(&ids(text))));
+    whole.aborted().await;
+    let _server = NatsServer::start(Some(port), &[]).await.unwrap();
+    fleet.worker.logged("completion_tokens=3 ").await;
+}

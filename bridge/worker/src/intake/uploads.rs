@@ -5,7 +5,6 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use async_nats::{HeaderMap, Message};
-
 use inferry_schemas::{ErrorKind, Job, JobError, Part};
 use inferry_tenants::{Budget, Share};
 use inferry_text::invalid;
