@@ -2,9 +2,9 @@
 
 use inferry_schemas::{Job, JobError};
 use minijinja::Value;
-use minijinja::value::Serde;
 use serde_json::json;
 
+use super::specials::as_text;
 use super::{ChatTemplate, Context, Specials};
 use crate::validate::{Warnings, invalid};
 
@@ -35,17 +35,14 @@ impl ChatTemplate {
             if !self.variables.contains("tools") {
                 warnings.add("`tools` are ignored by the model's chat template");
             }
-            context.insert(
-                "tools",
-                tools.iter().map(|tool| as_text(tool.clone(), specials)).collect(),
-            );
+            context.insert("tools", tools.iter().map(|tool| as_text(tool, specials)).collect());
         }
         for (name, value) in job.chat_template_kwargs.iter().flatten() {
             if RESERVED.contains(&name.as_str()) {
                 let problem = format!("it can't set `{name}`, which the job's own fields decide");
                 return Err(invalid("chat_template_kwargs", problem));
             }
-            context.insert(name, as_text(value.clone(), specials));
+            context.insert(name, as_text(value, specials));
         }
         if let Some(effort) = &job.reasoning_effort {
             let broken = specials.and_then(|specials| specials.broken(effort));
@@ -56,11 +53,6 @@ impl ChatTemplate {
         }
         Ok(context)
     }
-}
-
-fn as_text(mut value: serde_json::Value, specials: Option<&Specials>) -> Value {
-    specials.inspect(|specials| specials.break_all(&mut value));
-    Value::from(Serde(value))
 }
 
 pub(super) fn tools_of(job: &Job) -> Option<&[serde_json::Value]> {
@@ -79,5 +71,5 @@ pub(super) fn with_optional_fields(job: &Job, specials: Option<&Specials>) -> Op
             }
         }
     }
-    (filled != tools).then(|| as_text(filled.into(), specials))
+    (filled != tools).then(|| as_text(&filled.into(), specials))
 }

@@ -19,7 +19,6 @@ mod tojson;
 use std::collections::{BTreeMap, HashSet};
 
 use inferry_schemas::{Job, JobError, Message};
-use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
 use crate::model::LoadError;
@@ -173,14 +172,13 @@ impl ChatTemplate {
         let (last, images) = (turns.len().saturating_sub(1), parts::images_in(&turns));
         let finish = |(at, turn): (usize, messages::Turn)| {
             let mut turn = serde_json::Value::from(turn);
-            specials.inspect(|specials| specials.break_all(&mut turn));
             if continues && at == last {
                 mark_end_of_message(&mut turn["content"]);
             }
             if self.needs_parts {
                 parts::wrap(&mut turn["content"]);
             }
-            Value::from(Serde(turn))
+            specials::as_text(&turn, specials)
         };
         // One by one, so that the chat is not held twice.
         Ok((turns.into_iter().enumerate().map(finish).collect(), images))

@@ -8,7 +8,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
 use aho_corasick::AhoCorasick;
-use serde_json::Value;
+use minijinja::Value;
+use minijinja::value::Serde;
+use serde_json::Value as Json;
 
 use crate::first_bytes::FirstBytes;
 
@@ -17,6 +19,22 @@ pub(crate) fn breaker() -> &'static str {
     static DIGITS: LazyLock<String> =
         LazyLock::new(|| format!("{:020}", RandomState::new().hash_one(0)));
     &DIGITS
+}
+
+/// A job's value for the template, with all its strings and keys broken. It is no deeper than JSON's
+/// parser allows, but may be too large to copy first.
+pub(super) fn as_text(value: &Json, specials: Option<&Specials>) -> Value {
+    let text = |text: &str| {
+        specials.and_then(|it| it.broken(text)).map_or_else(|| Value::from(text), Value::from)
+    };
+    match value {
+        Json::String(it) => text(it),
+        Json::Array(items) => items.iter().map(|it| as_text(it, specials)).collect(),
+        Json::Object(members) => {
+            Value::from_pairs(members.iter().map(|(key, it)| (text(key), as_text(it, specials))))
+        }
+        other => Value::from(Serde(other)),
+    }
 }
 
 pub(crate) struct Specials {
@@ -48,23 +66,6 @@ impl Specials {
             done = cut;
         }
         (done > 0).then(|| broken + &text[done..])
-    }
-
-    /// All the strings and keys in a value, which is no deeper than JSON's parser allows.
-    pub fn break_all(&self, value: &mut Value) {
-        match value {
-            Value::String(text) => self.broken(text).into_iter().for_each(|broken| *text = broken),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.break_all(item)),
-            Value::Object(members) => {
-                members.values_mut().for_each(|member| self.break_all(member));
-                if members.keys().any(|key| self.broken(key).is_some()) {
-                    let renamed =
-                        |(key, value): (String, _)| (self.broken(&key).unwrap_or(key), value);
-                    *members = std::mem::take(members).into_iter().map(renamed).collect();
-                }
-            }
-            _ => {}
-        }
     }
 
     /// Where the text ends in the start of a spelling, which the next part could finish.
