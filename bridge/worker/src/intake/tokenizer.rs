@@ -11,7 +11,7 @@ use inferry_text::Model;
 
 use super::Owner;
 use crate::job::Runner;
-use crate::reply::{Caller, max_part_bytes};
+use crate::reply::{Caller, internal, max_part_bytes};
 
 /// Its parts are sent without a pause, and a server drops a reader that is 64 MiB behind.
 const MAX_REPLY_BYTES: usize = Job::MAX_BYTES;
@@ -62,7 +62,7 @@ fn reply(model: &Model, query: TokenizerQuery, body: &[u8]) -> Result<Vec<u8>, J
         }
         _ => serde_json::to_vec(model.tokenizer_info()),
     }
-    .map_err(|error| JobError::new(ErrorKind::Internal, error.to_string()))?;
+    .map_err(internal)?;
     if json.len() > MAX_REPLY_BYTES {
         let message = format!("the reply would be over {MAX_REPLY_BYTES} bytes: send less at once");
         return Err(JobError::new(ErrorKind::TooLarge, message));

@@ -104,7 +104,7 @@ impl Caller {
     }
 }
 
-pub(super) fn internal(error: impl ToString) -> JobError {
+pub(crate) fn internal(error: impl ToString) -> JobError {
     JobError::new(ErrorKind::Internal, error.to_string())
 }
 

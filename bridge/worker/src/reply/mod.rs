@@ -20,7 +20,7 @@ use inferry_schemas::{Done, ErrorKind, Event, JobError, Usage};
 use tokio::sync::{Mutex, MutexGuard, Semaphore};
 use tokio::time::Instant;
 
-pub(crate) use caller::{Caller, OTHER_ACCOUNT};
+pub(crate) use caller::{Caller, OTHER_ACCOUNT, internal};
 pub(crate) use control::Replies;
 pub(crate) use folded::Folded;
 pub(crate) use history::Budget;

@@ -8,11 +8,10 @@ use async_nats::{HeaderMap, Subject};
 use inferry_schemas::{Encoding, ErrorKind, Event, Frame, JobError, Ping, Subjects, Tenant};
 use tokio::time::Instant;
 
-use super::caller::internal;
 use super::history::History;
 use super::pace::Pace;
 use super::presence::Presence;
-use super::{Caller, max_frame_bytes, too_large};
+use super::{Caller, internal, max_frame_bytes, too_large};
 
 /// How often a frame has a reply subject, which shows a caller that has vanished.
 const PROBE_EVERY: Duration = Duration::from_millis(500);

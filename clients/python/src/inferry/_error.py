@@ -34,8 +34,8 @@ def lost(message: str) -> Lost:
     return Lost(503, "worker_unavailable", message, retryable=True)
 
 
-def no_responders(subject: str) -> NoResponders:
-    return NoResponders(404, "model_not_found", f"no worker serves {subject[:200]}", "model")
+def no_responders(what: str) -> NoResponders:
+    return NoResponders(404, "model_not_found", f"no worker serves {what[:200]}", "model")
 
 
 def bad_reply(message: str) -> Error:

@@ -150,7 +150,7 @@ class Recovery:
             if seen.start:
                 error = self._loss or lost("the worker is gone")
             else:
-                error = Error(404, "model_not_found", f"no worker serves the model {self._request.model!r}", "model")
+                error = no_responders(f"the model {self._request.model!r}")
         elif (error.kind, error.param) == ("unsupported", "resume") and self._loss and self._can_continue:
             self._can_continue, error, may_pass = False, self._loss, seen.has_tokens
         elif error.kind == "undecodable_token":
