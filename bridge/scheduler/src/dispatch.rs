@@ -13,7 +13,8 @@ use crate::{Action, Flow, GivesWay, JobId, Refusal, Scheduler, Timer};
 /// A peer's job must be this much older to go first, since ages are not exact and a move has a cost.
 const AGE_MARGIN: Duration = Duration::from_millis(25);
 /// In a large fleet, after so many declined grants a peer's job no longer goes before this worker's
-/// own for its age. Once they have taken this long, it does not for its class either.
+/// own for its age. Once they have taken this long, it does not for its class either, nor for its
+/// age in a small fleet.
 const MAX_DECLINES: usize = 2;
 const MAX_DECLINE_TIME: Duration = Duration::from_millis(200);
 /// How long a live job tries for a peer's free slot before it has a call here give way.
@@ -71,9 +72,10 @@ impl Scheduler {
     fn give_slot(&mut self) -> bool {
         // In a large fleet most ages are out of date, and to try them all would cost too much.
         let is_small = self.is_small_fleet();
-        let declines = self.declines.filter(|_| !is_small);
-        let ignores_age = declines.is_some_and(|(count, _)| count >= MAX_DECLINES);
-        let ignores_class = declines.is_some_and(|(_, first)| self.now - first >= MAX_DECLINE_TIME);
+        let (declines, first) = self.declines.unwrap_or((0, self.now));
+        let has_idled = self.now - first >= MAX_DECLINE_TIME;
+        let ignores_age = if is_small { has_idled } else { declines >= MAX_DECLINES };
+        let ignores_class = has_idled && !is_small;
         let ageless = |rank: Rank| Rank { since: rank.since.max(self.now), ..rank };
         let discounted = |theirs: Rank| {
             let theirs = if ignores_age { ageless(theirs) } else { theirs };
@@ -98,7 +100,8 @@ impl Scheduler {
             |&(theirs, _): &(Rank, PeerId)| own.is_none_or(|(own, _)| discounted(theirs) < own);
         match (best.filter(goes_first), own) {
             (Some((_, peer)), _) => {
-                let second = second.map(|(rank, _)| if is_small { rank } else { ageless(rank) });
+                let is_exact = is_small && !ignores_age;
+                let second = second.map(|(rank, _)| if is_exact { rank } else { ageless(rank) });
                 let bar = own.map(|(rank, _)| rank).into_iter().chain(second).min();
                 self.grant_to_first(peer, flow, bar.map(|bar| Standing::of(bar, self.now)));
                 true
@@ -107,15 +110,22 @@ impl Scheduler {
         }
     }
 
-    /// Among equals age decides, and never a class: that would take from another tenant. A job that
-    /// still waits for the worker with its prefix is left to that worker, if there is other work.
+    /// Among equals age times weight decides, so that weights count before anyone has had a slot. A
+    /// class never does: that would take from another tenant. A job that still waits for the worker
+    /// with its prefix is left to that worker, if there is other work.
     fn neediest(&self, firsts: impl Iterator<Item = (Flow, Rank)>) -> Option<Flow> {
         let usage = LazyCell::new(|| self.usage());
+        let wait = |(flow, since): (Flow, Instant)| {
+            (self.now - since).as_secs_f64() * self.policy.rules(flow.tenant).weight
+        };
+        let by_need = |a: (Flow, Instant), b: (Flow, Instant)| {
+            usage.of(a.0).total_cmp(&usage.of(b.0)).then_with(|| wait(b).total_cmp(&wait(a)))
+        };
         let tier = |flow: Flow, since: Instant| (flow.is_spare, since > self.now + AGE_MARGIN);
         let firsts = firsts.map(|(flow, rank)| (flow, rank.since));
         let neediest = firsts.min_by(|&(a, a_since), &(b, b_since)| {
             (tier(a, a_since).cmp(&tier(b, b_since)))
-                .then_with(|| if a == b { Equal } else { usage.of(a).total_cmp(&usage.of(b)) })
+                .then_with(|| if a == b { Equal } else { by_need((a, a_since), (b, b_since)) })
                 .then(a_since.cmp(&b_since))
         });
         neediest.map(|(flow, _)| flow)

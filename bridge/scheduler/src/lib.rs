@@ -212,7 +212,7 @@ impl Scheduler {
         }
     }
 
-    /// The slots that each flow has, or that are kept for it.
+    /// The slots that each flow has.
     pub fn calls(&self) -> &BTreeMap<Flow, u32> {
         self.slots.calls()
     }

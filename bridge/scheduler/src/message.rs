@@ -57,7 +57,7 @@ pub struct Status {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FlowStatus {
     pub flow: Flow,
-    /// The slots that it has, or that are kept for it.
+    /// The slots that it has.
     pub calls: u32,
     /// The jobs that the sender would hand to a worker of its own fingerprint, and to any other.
     pub waiting: Option<Waiting>,

@@ -45,7 +45,9 @@ impl Scheduler {
     pub(crate) fn usage(&self) -> Usage {
         let Shares { leads, horizon, .. } = &self.shares;
         let mut usage = BTreeMap::from_iter(leads.iter().map(|(flow, it)| (*flow, it / horizon)));
-        for (flow, calls) in self.weighted_calls() {
+        // A kept slot counts here, or one flow would get every grant. It adds to no lead: the tenant
+        // has nothing from it yet, and some flows' grants are declined more often than others'.
+        for (flow, calls) in self.weighted_calls().chain(self.weigh(self.slots.reservations())) {
             *usage.entry(flow).or_default() += calls;
         }
         Usage(usage)
@@ -98,8 +100,12 @@ impl Scheduler {
 
     /// A flow may come more than once.
     fn weighted_calls(&self) -> impl Iterator<Item = (Flow, f64)> {
-        let calls = self.slots.calls().iter().chain(self.counted_peers().flat_map(|it| &it.calls));
-        calls
-            .map(|(&flow, &calls)| (flow, f64::from(calls) / self.policy.rules(flow.tenant).weight))
+        let theirs = self.counted_peers().map(|peer| &peer.calls);
+        theirs.chain([self.slots.calls()]).flat_map(|calls| self.weigh(calls))
+    }
+
+    fn weigh(&self, slots: &BTreeMap<Flow, u32>) -> impl Iterator<Item = (Flow, f64)> {
+        let weight = |flow: Flow| self.policy.rules(flow.tenant).weight;
+        slots.iter().map(move |(&flow, &count)| (flow, f64::from(count) / weight(flow)))
     }
 }

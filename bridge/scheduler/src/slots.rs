@@ -20,9 +20,10 @@ pub(crate) struct Slots {
     pausing: BTreeSet<JobId>,
     /// Jobs whose turn has come. They start as soon as a slot is free.
     promised: VecDeque<(JobId, Entry)>,
-    /// Kept for the jobs of peers.
+    /// Kept for the jobs of peers: in all, and of each flow.
     reserved: usize,
-    /// Of each flow: those that run, are promised a slot, or have one kept.
+    reservations: BTreeMap<Flow, u32>,
+    /// Of each flow: those that run or are promised a slot.
     calls: BTreeMap<Flow, u32>,
     starts: u64,
 }
@@ -39,7 +40,7 @@ struct Call {
 
 impl Slots {
     pub fn new(total: usize, max_rows: usize) -> Self {
-        let (running, yielding, pausing, promised, calls) = Default::default();
+        let (running, yielding, pausing, promised, reservations, calls) = Default::default();
         let [rows, spare, reserved] = [0; 3];
         Self {
             total,
@@ -51,6 +52,7 @@ impl Slots {
             pausing,
             promised,
             reserved,
+            reservations,
             calls,
             starts: 0,
         }
@@ -89,6 +91,10 @@ impl Slots {
         self.running.values().map(|call| call.started).min()
     }
 
+    pub fn reservations(&self) -> &BTreeMap<Flow, u32> {
+        &self.reservations
+    }
+
     pub fn has_reserved(&self) -> bool {
         self.reserved > 0
     }
@@ -96,7 +102,7 @@ impl Slots {
     /// Keeps a slot for a peer's job, or ends that.
     pub fn reserve(&mut self, flow: Flow, is_kept: bool) {
         self.reserved = if is_kept { self.reserved + 1 } else { self.reserved - 1 };
-        count(&mut self.calls, flow, is_kept);
+        count(&mut self.reservations, flow, is_kept);
     }
 
     pub fn promise(&mut self, job: JobId, entry: Entry) {

@@ -71,6 +71,33 @@ fn weights_share_the_slots_however_long_the_jobs_and_many_the_callers() {
     }
 }
 
+/// Slots then stand empty while jobs move, and more often for one tenant than for the other.
+#[test]
+fn weights_hold_when_a_move_takes_as_long_as_a_job() {
+    for (workers, each) in [(2, 2), (3, 4), (5, 16), (8, 4)] {
+        for (delay, counts) in [(30, [3, 7]), (60, [3, 7]), (60, [10, 2])] {
+            let total = (workers * each) as u64;
+            let jobs = (0..2).flat_map(|it| callers(it, counts[it as usize] * total, 100, 30_000));
+            let policy = policy([4.0, 1.0].map(weight));
+            let mut scenario =
+                Scenario { jobs: jobs.collect(), policy, ..Scenario::calm(workers, each) };
+            scenario.network.delay = ms(delay);
+            let records = run(scenario);
+            let [heavy, light] = [0, 1].map(|tenant| slots(&records, tenant, 2000..30_000));
+            assert_near(heavy / light, 4.0, &format!("{workers} workers of {each}, {delay} ms"));
+        }
+    }
+}
+
+#[test]
+fn of_two_tenants_that_have_had_nothing_the_heavier_goes_first_unless_it_is_much_newer() {
+    for (comes, is_first) in [(500, true), (900, false)] {
+        let jobs = vec![of(0, at(0, comes, 10)), of(1, at(0, 100, 10)), of(2, at(0, 0, 1000))];
+        let records = run(Scenario { jobs, policy: policy([weight(4.0)]), ..Scenario::calm(1, 1) });
+        assert_eq!(records[0].start < records[1].start, is_first, "at {comes} ms");
+    }
+}
+
 #[test]
 fn fifty_tenants_get_their_shares_of_a_hundred_workers() {
     let weights = Vec::from_iter((0..50).map(|tenant| [4.0, 1.0][tenant % 2]));
