@@ -38,6 +38,7 @@ impl JobKind {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(expecting = "a JSON object")]
+#[schemars(transform = describe_other_fields)]
 #[non_exhaustive]
 pub struct Job {
     /// If set, it must be the model that the subject names.
@@ -182,6 +183,17 @@ pub struct Job {
     /// Every other field. A worker accepts it, warns of it or refuses it.
     #[serde(flatten)]
     pub other: Map<String, Value>,
+}
+
+/// These two stay in `Job::other`, where programs already put them.
+fn describe_other_fields(schema: &mut schemars::Schema) {
+    let Some(Value::Object(fields)) = schema.get_mut("properties") else { return };
+    for (name, description) in [
+        ("prompt_cache_key", "Jobs that share one go to the same engine, as load allows."),
+        ("service_tier", "`flex` runs the job on spare capacity, where it gives way to others."),
+    ] {
+        fields.insert(name.into(), serde_json::json!({"description": description}));
+    }
 }
 
 /// What a caller already has of one choice. Its `prompt` frames are not sent again.

@@ -384,7 +384,8 @@ fn every_job_field_has_a_case() {
         "trust_special_tokens": 0});
     let in_tests_of_their_own = json!({"seed": 0, "return_hidden_states": 0, "fingerprint": 0, "job_id": 0,
         "lease_ms": 0, "resume": 0, "priority": 0, "include_reasoning": 0, "allowed_token_ids": 0,
-        "bad_words": 0, "cache_salt": 0, "input": 0, "dimensions": 0, "encoding_format": 0});
+        "bad_words": 0, "cache_salt": 0, "input": 0, "dimensions": 0, "encoding_format": 0,
+        "prompt_cache_key": 0, "service_tier": 0});
     let jobs = forwarded().into_iter().chain(applied()).map(|(job, _)| job);
     for job in
         jobs.chain(constraints().into_iter().map(|(job, _)| job)).chain([in_tests_of_their_own])
