@@ -11,6 +11,7 @@ case $1 in
     cp -R "$clients/python" source
     "$3" -m pip wheel --quiet --no-deps ./source
     "$3" -m pip install --quiet --target packages inferry-*.whl
+    ls packages/inferry-*.dist-info/licenses/LICENSE
     echo "PYTHONPATH='$2/packages' exec '$3' -S '$2/program'" >run
     ;;
   ts)
@@ -18,6 +19,7 @@ case $1 in
     npm pack --silent --ignore-scripts "$clients/typescript"
     echo '{"type": "module"}' >package.json
     npm install --silent --no-audit --no-fund inferry-*.tgz @nats-io/transport-node@3.1.0 @types/node@20.19.0
+    ls node_modules/inferry/LICENSE
     mv program main.ts
     "$clients/typescript/node_modules/.bin/tsc" --strict --skipLibCheck --module nodenext main.ts
     echo "exec '$3' '$2/main.js'" >run
