@@ -203,9 +203,14 @@ pub async fn workers(bench: &Bench) -> anyhow::Result<Vec<Comparison>> {
         let mut all = try_join_all((0..16).map(user)).await?;
         Ok(Done { count: all.iter().map(|done| done.count).sum(), ..all.remove(0) })
     };
-    let eight = Kind::Inferry { workers: 8, gateways: 0, flags: &[] };
+    let eight = |flags| Kind::Inferry { workers: 8, gateways: 0, flags };
     let smg = Kind::Smg { gateways: 1, flags: &["--policy", "cache_aware"] };
-    let [one, eight, smg] = rounds(bench, [Kind::NATS, eight, smg], (0, 8), load).await?;
+    let kinds = [Kind::NATS, eight(&["--affinity-wait-ms", "0"]), eight(&[]), smg];
+    let [one, apart, eight, smg] = rounds(bench, kinds, (0, 8), load).await?;
     let cpu = |load, ours: &Costs| compare(load, "µs", [&ours.cpu_us, &smg.cpu_us], None);
-    Ok(vec![cpu("A 2 KB job, on one worker", &one), cpu("A 2 KB job, on eight workers", &eight)])
+    Ok(vec![
+        cpu("A 2 KB job, on one worker", &one),
+        cpu("A 2 KB job, on eight workers without affinity", &apart),
+        cpu("A 2 KB job, on eight workers", &eight),
+    ])
 }
