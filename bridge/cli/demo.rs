@@ -148,7 +148,9 @@ async fn download(name: &str) -> anyhow::Result<PathBuf> {
 fn instructions(url: &str, gateway: SocketAddr) -> anyhow::Result<String> {
     let program = std::env::current_exe()?;
     let subject = Subjects::default().job(JobKind::Chat, DEMO_MODEL);
-    let job = r#"{"messages":[{"role":"user","content":"Hello!"}],"max_tokens":50}"#;
+    // Sampled, so small a model often rambles.
+    let job =
+        r#"{"messages":[{"role":"user","content":"Hello!"}],"max_tokens":50,"temperature":0}"#;
     let request = job.replacen('{', &format!(r#"{{"model":"{DEMO_MODEL}","#), 1);
     Ok(format!(
         "\nServing until Ctrl-C. From another terminal:\n\n  \
