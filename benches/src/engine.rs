@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -12,6 +12,7 @@ use inferry_proto::smg::*;
 use inferry_proto::vllm_smg::generate_response::Response as Message;
 use inferry_proto::vllm_smg::vllm_engine_server::{VllmEngine, VllmEngineServer};
 use inferry_proto::vllm_smg::*;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tonic::codegen::BoxStream;
@@ -111,16 +112,12 @@ impl Engine {
     }
 
     pub fn take_notes(&self) -> Notes {
-        std::mem::take(&mut lock(&self.state.notes))
+        std::mem::take(&mut self.state.notes.lock())
     }
 
     pub fn running(&self) -> usize {
         Arc::strong_count(&self.state.running) - 1
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[tonic::async_trait]
@@ -136,13 +133,13 @@ impl VllmEngine for Service {
         let Behaviour { interval, ref answer, prefill, .. } = state.behaviour;
         let answer = answer.iter().cycle().take(params.max_tokens.unwrap_or(16) as usize);
         let answer = Vec::from_iter(answer.copied());
-        let (running, cached) = (Arc::clone(&state.running), lock(&state.cache).read(&prompt));
+        let (running, cached) = (Arc::clone(&state.running), state.cache.lock().read(&prompt));
         if let Some((listener, events)) =
-            lock(&state.listener).as_ref().zip(lock(&state.cache).events.clone())
+            state.listener.lock().as_ref().zip(state.cache.lock().events.clone())
         {
             let _ = listener.send(events);
         }
-        let mut notes = lock(&state.notes);
+        let mut notes = state.notes.lock();
         notes.calls += 1;
         notes.most_at_once = notes.most_at_once.max(Arc::strong_count(&running) - 1);
         notes.prompt_tokens += prompt.len();
@@ -163,7 +160,7 @@ impl VllmEngine for Service {
                         .await;
                 }
                 if let Some(seed) = seed {
-                    lock(&state.notes).sent.entry(seed).or_default().push(Instant::now());
+                    state.notes.lock().sent.entry(seed).or_default().push(Instant::now());
                 }
                 Message::Chunk(chunk(id, logprobs))
             }
@@ -181,8 +178,8 @@ impl VllmEngine for Service {
             return Err(Status::unimplemented("events are off"));
         }
         let (listener, mut changes) = mpsc::unbounded_channel();
-        *lock(&self.0.listener) = Some(listener);
-        lock(&self.0.cache).events = Some(Vec::new());
+        *self.0.listener.lock() = Some(listener);
+        self.0.cache.lock().events = Some(Vec::new());
         let batch = |(events, sequence_number)| {
             Ok(KvEventBatch { sequence_number, events, ..KvEventBatch::default() })
         };

@@ -1,9 +1,10 @@
 //! The gateway's certificate, and its reload.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use anyhow::Context;
+use parking_lot::RwLock;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
@@ -39,8 +40,7 @@ impl HttpsFlags {
             .with_no_client_auth()
             .with_cert_resolver(current.clone());
         on_hangup("certificate", move || {
-            let new = read(&cert, &key)
-                .map(|new| *current.0.write().unwrap_or_else(PoisonError::into_inner) = new);
+            let new = read(&cert, &key).map(|new| *current.0.write() = new);
             std::future::ready(
                 new.inspect(|()| tracing::info!("reloaded the gateway's certificate")),
             )
@@ -51,7 +51,7 @@ impl HttpsFlags {
 
 impl ResolvesServerCert for Current {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
-        Some(Arc::clone(&self.0.read().unwrap_or_else(PoisonError::into_inner)))
+        Some(Arc::clone(&self.0.read()))
     }
 }
 

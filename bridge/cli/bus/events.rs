@@ -1,11 +1,11 @@
 //! What happens to the connection, in the log, without the repeats.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, PoisonError};
 
 use async_nats::{ConnectOptions, Event, ServerError};
 use inferry_schemas::Subjects;
 use inferry_worker::Denied;
+use parking_lot::Mutex;
 
 /// A caller chooses its reply subject, and so can make up any number of families.
 const MAX_CALLERS_FAMILIES: usize = 64;
@@ -26,18 +26,15 @@ pub fn log_events(
     let prefix = format!("{}.", fleet.prefix());
     let log = Mutex::new(Log { prefix, last: None, denied: HashSet::new(), subscriptions });
     options.event_callback(move |event| {
-        if let Ok(mut log) = log.lock() {
-            log.note(event);
-        }
+        log.lock().note(event);
         std::future::ready(())
     })
 }
 
 impl Log {
     fn note(&mut self, event: Event) {
-        let subscriptions = || self.subscriptions.lock().unwrap_or_else(PoisonError::into_inner);
         if event == Event::Connected {
-            subscriptions().clear();
+            self.subscriptions.lock().clear();
         }
         if let Event::ServerError(ServerError::Other(complaint)) = &event
             && let Some((action, quoted)) = complaint.split_once('"')
@@ -53,7 +50,7 @@ impl Log {
                 family = subject;
             }
             if action.contains("Subscription") && is_own {
-                subscriptions().insert(subject.to_owned());
+                self.subscriptions.lock().insert(subject.to_owned());
             }
             let has_room = is_own || self.denied.len() < MAX_CALLERS_FAMILIES;
             if has_room && self.denied.insert(format!("{action}{family}")) {

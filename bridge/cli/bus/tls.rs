@@ -2,7 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::ensure;
 use async_nats::ConnectOptions;
@@ -10,6 +10,7 @@ use async_nats::rustls::crypto::aws_lc_rs;
 use async_nats::rustls::pki_types::pem::PemObject;
 use async_nats::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use async_nats::rustls::{ClientConfig, RootCertStore};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -56,7 +57,7 @@ impl Tls {
 
     /// Files that the server has refused are not used while older ones are at hand.
     pub fn set_refused(&self, pems: Option<Pems>) {
-        self.kept.lock().unwrap_or_else(PoisonError::into_inner).refused = pems;
+        self.kept.lock().refused = pems;
     }
 
     /// Reads the files again, since certificates are renewed in place.
@@ -73,7 +74,7 @@ impl Tls {
     }
 
     fn config(&self) -> anyhow::Result<Arc<ClientConfig>> {
-        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = self.kept.lock();
         let new = self.read().map_err(anyhow::Error::from).and_then(|pems| {
             ensure!(kept.refused.as_ref() != Some(&pems), "the server has refused the TLS files");
             pems.config()

@@ -1,18 +1,19 @@
 //! What a client knows of the fleet: who serves what, and whether some of its workers have fallen silent.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::StatusCode;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use inferry_schemas::{JobKind, ServedModel, Start, Tenant};
+use parking_lot::Mutex;
 use rand::seq::IteratorRandom;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{Client, Error, lock};
+use crate::{Client, Error};
 
 /// How long a listing waits for the first worker.
 const FIRST_WAIT: Duration = Duration::from_secs(2);
@@ -92,11 +93,11 @@ impl Fleet {
         let is_due = |it: &Model| {
             it.detour_until > now() && it.no_detour_until <= now() && !it.starts.is_empty()
         };
-        lock(&self.models).get(model).is_some_and(is_due)
+        self.models.lock().get(model).is_some_and(is_due)
     }
 
     fn change(&self, model: &str, change: impl FnOnce(&mut Model, Instant)) {
-        let (mut models, now) = (lock(&self.models), Instant::now());
+        let (mut models, now) = (self.models.lock(), Instant::now());
         if let Some(known) = models.get_mut(model) {
             return change(known, now);
         }
@@ -121,7 +122,7 @@ impl Client {
     /// Whether a worker has served this model to this client, or a clone of it, in the last minute. A
     /// job for such a model waits out "no responders" as it does an outage.
     pub fn has_served(&self, model: &str) -> bool {
-        lock(&self.fleet.models).get(model).is_some_and(|it| it.served_until > Some(Instant::now()))
+        self.fleet.models.lock().get(model).is_some_and(|it| it.served_until > Some(Instant::now()))
     }
 
     /// `deadline` says how long to listen on, after a worker's answer.
@@ -153,7 +154,7 @@ impl Client {
         is_wanted: impl Fn(&ServedModel) -> bool,
     ) -> Arc<[ServedModel]> {
         let cell = {
-            let (mut listings, now) = (lock(&self.fleet.listings), Instant::now());
+            let (mut listings, now) = (self.fleet.listings.lock(), Instant::now());
             listings.retain(|_, (asked, _)| now - *asked < LISTING_LIFE);
             let key = (self.tenant.clone(), model.map(str::to_owned));
             Arc::clone(&listings.entry(key).or_insert_with(|| (now, Arc::default())).1)
@@ -174,7 +175,7 @@ impl Client {
         if !self.fleet.needs_detour(model) {
             return None;
         }
-        let ways = lock(&self.fleet.models).get(model)?.starts.clone();
+        let ways = self.fleet.models.lock().get(model)?.starts.clone();
         let is_known = |worker: &ServedModel| ways.iter().any(|way| way.worker == worker.worker);
         let workers = self.nearest(Some(model), is_known).await;
         let live = ways.iter().filter(|way| workers.iter().any(|it| it.worker == way.worker));

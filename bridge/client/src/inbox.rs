@@ -1,19 +1,20 @@
 //! One subscription for all of a client's jobs, so that a worker can send their frames together.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use async_nats::{Message, Subscriber};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use inferry_schemas::{Bundle, Control};
+use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::attempt::encode;
 use crate::publish::in_time;
-use crate::{Client, Error, lock};
+use crate::{Client, Error};
 
 /// As many as async-nats holds for a subscription. More are dropped, and asked for again.
 const MAX_WAITING: usize = 65_536;
@@ -72,7 +73,7 @@ impl Client {
         };
         let (sender, deliveries) = mpsc::channel(MAX_WAITING);
         let number = {
-            let open = &mut *lock(&all.open);
+            let open = &mut *all.open.lock();
             open.count += 1;
             open.by_number.insert(open.count, sender);
             open.count
@@ -101,12 +102,12 @@ impl Inboxes {
     fn takes_jobs(&self) -> bool {
         self.runtime == Handle::current().id()
             && !self.reading.is_finished()
-            && lock(&self.open).count < JOBS_PER_SUBSCRIPTION
+            && self.open.lock().count < JOBS_PER_SUBSCRIPTION
     }
 
     /// Returns the control subject of a job that has no reader, if its worker has asked.
     fn deliver(&self, mut message: Message) -> Option<async_nats::Subject> {
-        let open = lock(&self.open);
+        let open = self.open.lock();
         if message.headers.as_ref().is_some_and(|it| it.get(Bundle::HEADER).is_some()) {
             for (number, range) in Bundle::frames(&message.payload) {
                 if let Some(inbox) = open.by_number.get(&number) {
@@ -135,7 +136,7 @@ async fn read(all: Weak<Inboxes>, mut messages: Subscriber, nats: async_nats::Cl
         let waiting = tokio::task::unconstrained(messages.next()).now_or_never();
         let message = if let Some(message) = waiting { message } else { messages.next().await };
         let Some(all) = all.upgrade() else { return };
-        let Some(message) = message else { return lock(&all.open).by_number.clear() };
+        let Some(message) = message else { return all.open.lock().by_number.clear() };
         // The wildcard keeps the server from saying so. If this can't go at once, the next will.
         if let Some(control) = all.deliver(message) {
             nats.publish(control, encode(Control::Unheard)).now_or_never();
@@ -160,6 +161,6 @@ impl Inbox {
 
 impl Drop for Inbox {
     fn drop(&mut self) {
-        lock(&self.all.open).by_number.remove(&self.number);
+        self.all.open.lock().by_number.remove(&self.number);
     }
 }

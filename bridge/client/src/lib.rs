@@ -42,7 +42,7 @@ mod retry;
 mod seen;
 mod tokenizer;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::ConnectOptions;
@@ -262,8 +262,4 @@ impl Client {
     pub fn is_unsettled(&self) -> bool {
         !self.is_connected() || self.reconnects.is_recent()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

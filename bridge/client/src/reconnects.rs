@@ -1,10 +1,11 @@
 //! After a server's restart, workers may be later to reconnect than their callers.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::Statistics;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 const LAG: Duration = Duration::from_secs(3);
@@ -31,7 +32,7 @@ impl Reconnects {
     /// When the last reconnect was first noticed. Jobs call this now and then, or one of long ago
     /// would count as recent at the next failure.
     pub fn notice(&self) -> Option<Instant> {
-        let mut known = crate::lock(&self.known);
+        let mut known = self.known.lock();
         let connects = self.statistics.connects.load(Relaxed);
         if connects > known.0 {
             *known = (connects, Some(Instant::now()));

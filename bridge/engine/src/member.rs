@@ -1,9 +1,10 @@
 //! One server: finding out what it is, and watching its health.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -167,7 +168,7 @@ impl Member {
     }
 
     fn slot(&self) -> MutexGuard<'_, Option<Arc<Service>>> {
-        self.service.lock().unwrap_or_else(PoisonError::into_inner)
+        self.service.lock()
     }
 }
 

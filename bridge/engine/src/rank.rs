@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use inferry_affinity::{Blocks, Offer, PrefixHashes, Seen, TokenHashes};
 use inferry_proto::smg::kv_event::Data;
 use inferry_proto::smg::{EngineLoad, KvEventBatch};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep};
 use tonic::Code;
 
@@ -118,7 +118,7 @@ impl Rank {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 }
 

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Endpoint;
 
@@ -106,8 +107,7 @@ impl Roster {
     /// Returns whether the members are others now.
     pub async fn look(&mut self) -> bool {
         let mut complaints = Vec::new();
-        let trust =
-            |path: &PathBuf| self.shared.lock().unwrap_or_else(PoisonError::into_inner).trust(path);
+        let trust = |path: &PathBuf| self.shared.lock().trust(path);
         if let Some(Err(error)) = self.options.ca.as_ref().map(trust) {
             complaints.push(format!("kept the old certificates: {error}"));
         }
@@ -169,7 +169,7 @@ impl Roster {
             return false;
         }
         let urls = members.iter().map(|member| member.url.clone()).collect();
-        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = self.shared.lock();
         (shared.members, shared.endpoints) = (urls, HashMap::new());
         self.members = members.into();
         true

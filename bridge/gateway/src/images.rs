@@ -2,7 +2,7 @@
 
 use std::error::Error as _;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine as _;
@@ -11,6 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use inferry_api::images::Link;
 use inferry_client::schemas::{ImageUrl, JobError};
 use inferry_tenants::Share;
+use parking_lot::Mutex;
 use reqwest::Url;
 use reqwest::redirect::{Attempt, Policy};
 use tokio::time::{Instant, timeout_at};
@@ -125,7 +126,7 @@ impl Images {
             .buffer_unordered(AT_ONCE)
             .try_collect()
             .await?;
-        Ok((files, room.into_inner().unwrap_or_else(PoisonError::into_inner).share))
+        Ok((files, room.into_inner().share))
     }
 
     fn request(&self, url: &str) -> Result<reqwest::RequestBuilder, String> {
@@ -176,7 +177,7 @@ async fn download(
     }
     let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(failed)? {
-        let mut room = room.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut room = room.lock();
         room.bytes += chunk.len();
         if room.bytes > MAX_BYTES {
             return Err(too_large());

@@ -1,15 +1,16 @@
 //! The rows of one message, while a worker has them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::batch::Finished;
 use crate::jetstream::Pulled;
 use crate::line::MAX_ROW_BYTES;
-use crate::{Batch, Error, Record, Row, lock, parts, record};
+use crate::{Batch, Error, Record, Row, parts, record};
 
 /// Results that wait together are stored together, up to this size.
 const MAX_WRITE_BYTES: usize = 1 << 20;
@@ -61,7 +62,7 @@ impl Delivery {
     }
 
     pub(crate) fn unkept_for(&self) -> Duration {
-        lock(&self.block.state).kept.elapsed()
+        self.block.state.lock().kept.elapsed()
     }
 
     pub fn batch(&self) -> &Batch {
@@ -101,16 +102,16 @@ impl Delivery {
     pub async fn put_result(&self, result: Record) -> Result<(), Error> {
         let Block { batch, key, state, finished, .. } = &*self.block;
         let is_own = |it: &Record| it.row == self.row;
-        lock(state).unwritten.retain(|it| !is_own(it));
-        lock(state).unwritten.push(result.clone());
+        state.lock().unwritten.retain(|it| !is_own(it));
+        state.lock().unwritten.push(result.clone());
         let mut finished = finished.lock().await;
         let known = finished.get_or_insert_default();
-        lock(state).unwritten.retain(|it| !known.has(it.row));
+        state.lock().unwritten.retain(|it| !known.has(it.row));
         if known.has(self.row) {
             return Ok(());
         }
         let (mut bytes, mut results) = (result.bytes, vec![result]);
-        results.extend(lock(state).unwritten.iter().filter(|it| !is_own(it)).cloned().take_while(
+        results.extend(state.lock().unwritten.iter().filter(|it| !is_own(it)).cloned().take_while(
             |it| {
                 bytes += it.bytes;
                 bytes <= MAX_WRITE_BYTES
@@ -121,21 +122,21 @@ impl Delivery {
 
     pub async fn keep(&self) {
         if self.unkept_for() >= Self::KEEP_EVERY / 2 {
-            lock(&self.block.state).kept = Instant::now();
+            self.block.state.lock().kept = Instant::now();
             self.block.answer("+WPI".into()).await;
         }
     }
 
     /// Only once the row's result is stored. If this is lost, the next worker finds that result.
     pub async fn finish(self) {
-        lock(&self.block.state).unfinished -= 1;
+        self.block.state.lock().unfinished -= 1;
         self.hand_back(Duration::ZERO).await;
     }
 
     /// The block goes back once none of its rows is left here.
     pub async fn hand_back(self, delay: Duration) {
         let (unfinished, delay) = {
-            let mut state = lock(&self.block.state);
+            let mut state = self.block.state.lock();
             state.delay = state.delay.max(delay);
             (state.unfinished, state.delay.as_nanos())
         };

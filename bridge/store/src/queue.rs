@@ -2,16 +2,17 @@
 //! takes a block's rows as it gets slots, and acknowledges the block when they all have results.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_nats::jetstream::ErrorCode;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::block::Block;
 use crate::jetstream::{Consumer, Pulled};
 use crate::names::consumer_name;
-use crate::{Batch, Delivery, Error, Info, Row, lock, record};
+use crate::{Batch, Delivery, Error, Info, Row, record};
 
 /// A block whose worker says nothing for this long goes to another.
 const ACK_WAIT: Duration = Duration::from_secs(10);
@@ -92,7 +93,7 @@ impl Queue {
             Err(error) if error.is(ErrorCode::CONSUMER_MAX_PENDING_ACK_EXCESS) => create(0).await,
             outcome => outcome,
         };
-        *lock(&self.described) = created?;
+        *self.described.lock() = created?;
         Ok(true)
     }
 
@@ -104,7 +105,7 @@ impl Queue {
             outcome => outcome?,
         };
         let backlog = Backlog { waiting: consumer.num_pending, taken: consumer.num_ack_pending };
-        *lock(&self.described) = consumer;
+        *self.described.lock() = consumer;
         Ok(Some(backlog))
     }
 
@@ -120,16 +121,16 @@ impl Queue {
     /// At most `count` of the rows that wait now.
     pub async fn take(&self, count: usize) -> Result<Vec<Delivery>, Error> {
         // The server has given, or is about to give, such a block to another worker.
-        lock(&self.waiting).retain(|it| it.unkept_for() < ACK_WAIT.mul_f32(0.8));
-        let lacking = count.saturating_sub(lock(&self.waiting).len());
+        self.waiting.lock().retain(|it| it.unkept_for() < ACK_WAIT.mul_f32(0.8));
+        let lacking = count.saturating_sub(self.waiting.lock().len());
         if lacking > 0 {
-            let blocks = lock(&self.described).limit(lacking.div_ceil(self.block_rows));
+            let blocks = self.described.lock().limit(lacking.div_ceil(self.block_rows));
             let pulled = self.batch.pull(&self.consumer, blocks).await?;
-            let mut held = lock(&self.held);
+            let mut held = self.held.lock();
             held.retain(|_, block| block.strong_count() > 0);
             pulled.into_iter().for_each(|pulled| self.hold(pulled, &mut held));
         }
-        let taken = Vec::from_iter((0..count).map_while(|_| lock(&self.waiting).pop_front()));
+        let taken = Vec::from_iter((0..count).map_while(|_| self.waiting.lock().pop_front()));
         // Its rows may each be too quick to keep it, and still be slow in all.
         if let Some(last) = taken.last() {
             last.keep().await;
@@ -139,7 +140,7 @@ impl Queue {
 
     /// Gives up the rows that have not been taken.
     pub async fn release(&self) {
-        let waiting = std::mem::take(&mut *lock(&self.waiting));
+        let waiting = std::mem::take(&mut *self.waiting.lock());
         for delivery in waiting {
             delivery.hand_back(Duration::ZERO).await;
         }
@@ -154,6 +155,6 @@ impl Queue {
         }
         let deliveries = Delivery::of_block(self.batch.clone(), pulled, &rows);
         held.insert((key, length), Arc::downgrade(&deliveries[0].block));
-        lock(&self.waiting).extend(deliveries);
+        self.waiting.lock().extend(deliveries);
     }
 }

@@ -1,8 +1,8 @@
 //! A set of Prometheus metrics. Histograms have fixed buckets, so nothing grows between scrapes.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
@@ -34,7 +34,7 @@ impl Labels {
 
     /// The first so many values stand for themselves, and the rest are `other`.
     pub fn of<'a>(&self, value: &'a str) -> &'a str {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.known.lock();
         let is_label =
             known.contains(value) || (known.len() < self.most && known.insert(value.to_owned()));
         if is_label { value } else { Self::OTHER }

@@ -1,11 +1,10 @@
 //! Memory that no tenant can use up.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use inferry_schemas::Tenant;
-
-use crate::lock;
+use parking_lot::Mutex;
 
 /// A tenant may hold as much as it leaves free. So one alone gets half of the total, two get a third
 /// each, and there is always room for a newcomer.
@@ -32,7 +31,7 @@ impl Budget {
     }
 
     pub fn used(&self) -> usize {
-        lock(&self.0).used
+        self.0.lock().used
     }
 
     pub fn take(&self, tenant: &Tenant, bytes: usize) -> Option<Share> {
@@ -44,7 +43,7 @@ impl Budget {
 impl Share {
     /// Returns whether there was room.
     pub fn grow(&mut self, bytes: usize) -> bool {
-        let State { total, used, held } = &mut *lock(&self.budget.0);
+        let State { total, used, held } = &mut *self.budget.0.lock();
         let own = held.get(&self.tenant).unwrap_or(&0).saturating_add(bytes);
         let has_room = own <= (*total - *used).saturating_sub(bytes);
         if has_room {
@@ -57,7 +56,7 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let State { used, held, .. } = &mut *lock(&self.budget.0);
+        let State { used, held, .. } = &mut *self.budget.0.lock();
         *used -= self.bytes;
         if let Some(own) = held.remove(&self.tenant).filter(|&own| own > self.bytes) {
             held.insert(self.tenant.clone(), own - self.bytes);

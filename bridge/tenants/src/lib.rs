@@ -7,14 +7,8 @@ mod keys;
 mod policy;
 mod threads;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use budget::{Budget, Share};
 pub use file::PolicyError;
 pub use keys::{KeyHash, Keys};
 pub use policy::{CurrentPolicy, Policy, Rules};
 pub use threads::Threads;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -1,12 +1,11 @@
 //! Threads that no tenant can use up.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use inferry_schemas::{ErrorKind, JobError, Tenant};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-
-use crate::lock;
 
 /// There is one thread more than a tenant may have, so a second tenant waits for none. Further ones
 /// take turns, since each has only so many tasks in the common queue.
@@ -38,7 +37,7 @@ impl Threads {
     }
 
     fn of(&self, tenant: &Tenant) -> Arc<Semaphore> {
-        let mut own = lock(&self.own);
+        let mut own = self.own.lock();
         own.get(tenant).and_then(Weak::upgrade).unwrap_or_else(|| {
             if own.len() == own.capacity() {
                 own.retain(|_, threads| threads.strong_count() > 0);

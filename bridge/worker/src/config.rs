@@ -1,11 +1,12 @@
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use inferry_engine::Engine;
 use inferry_schemas::Subjects;
 use inferry_store::ApiPrefix;
 use inferry_tenants::{CurrentPolicy, Policy};
+use parking_lot::Mutex;
 
 /// The subjects to which the server has refused a subscription, on the current connection.
 pub type Denied = Arc<Mutex<HashSet<String>>>;

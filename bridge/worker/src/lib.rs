@@ -16,8 +16,6 @@ mod placement;
 mod reply;
 mod serve;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use config::{Config, Denied, cache_salt_gap};
 pub use namesakes::Namesakes;
 pub use observe::{EngineLoad, Load, TenantLoad};
@@ -25,7 +23,3 @@ pub use operator::{OpenJob, OperatorReply, SHORT_ID_CHARS};
 pub use serve::Worker;
 
 pub const QUEUE_GROUP: &str = "inferry";
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

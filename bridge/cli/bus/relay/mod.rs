@@ -11,13 +11,14 @@ mod websocket;
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::ServerAddr;
 use futures_util::{StreamExt, TryStreamExt};
 use inferry_client::{Client, Error};
+use parking_lot::Mutex;
 use serde_json::{Map, Value};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -30,7 +31,7 @@ use super::login::Login;
 use super::tls::Tls;
 use super::{NAME, RETRY_AFTER, Settings};
 use inbound::{Op, Ops};
-use servers::{Connection, Servers, lock};
+use servers::{Connection, Servers};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// For the first line of either side.
@@ -86,7 +87,7 @@ pub async fn connect(settings: Settings) -> Result<(Client, Arc<Relay>), Error> 
 impl Relay {
     /// For the connections from now on.
     pub fn set_login(&self, login: Login) {
-        *lock(&self.login) = login;
+        *self.login.lock() = login;
     }
 
     /// What the crate hears of a server's `INFO`.
@@ -122,7 +123,7 @@ impl Relay {
         if login.insert("name".into(), NAME.into()).is_none_or(|name| name != *self.secret) {
             return Ok(());
         }
-        lock(&self.login).fill(&mut login, &nonce).ok_or_else(|| io::Error::other("a bad seed"))?;
+        self.login.lock().fill(&mut login, &nonce).ok_or_else(|| io::Error::other("a bad seed"))?;
         self.replaced.notify_waiters();
         let replaced = self.replaced.notified();
         stream.write_all(&greeting("CONNECT", login)).await?;

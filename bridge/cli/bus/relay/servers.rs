@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use async_nats::ServerAddr;
+use parking_lot::Mutex;
 use rand::seq::SliceRandom;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
@@ -60,7 +60,7 @@ impl Servers {
     /// Tries the next server, at each of its addresses.
     pub async fn connect(&self) -> Option<Connection> {
         let server = {
-            let mut queue = lock(&self.queue);
+            let mut queue = self.queue.lock();
             let server = queue.pop_front()?;
             queue.push_back(server.clone());
             server
@@ -121,7 +121,7 @@ impl Servers {
         named.shuffle(&mut rand::rng());
         let is_same = |a: &ServerAddr, b: &ServerAddr| (a.host(), a.port()) == (b.host(), b.port());
         let is_ip = |host: &str| host.parse::<IpAddr>().is_ok();
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         queue.retain(|it| !it.is_discovered || is_same(&it.address, &by.address));
         for address in named {
             let name = match is_ip(address.host()) {
@@ -139,15 +139,11 @@ impl Servers {
     /// The crate reports an outage itself, but not that TLS is the cause.
     fn log(&self, error: &io::Error) {
         let cause = error.to_string();
-        let is_news = || std::mem::replace(&mut *lock(&self.last_warning), cause.clone()) != cause;
+        let is_news = || std::mem::replace(&mut *self.last_warning.lock(), cause.clone()) != cause;
         if error.kind() == io::ErrorKind::InvalidData && is_news() {
             tracing::warn!("NATS: TLS failed: {cause}");
         } else {
             tracing::debug!(cause, "can't connect to NATS");
         }
     }
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

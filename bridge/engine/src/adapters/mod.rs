@@ -16,7 +16,7 @@ pub(crate) mod trtllm;
 pub(crate) mod vllm_native;
 pub(crate) mod vllm_smg;
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use inferry_generation::{EngineInfo, Generation, Weights};
@@ -24,6 +24,7 @@ use inferry_proto::health::check_response::Status as Health;
 use inferry_proto::health::health_client::HealthClient;
 use inferry_proto::smg::KvEventBatch;
 use inferry_proto::{Struct, health};
+use parking_lot::Mutex;
 use tonic::transport::{Channel, Uri};
 use tonic::{Status, Streaming};
 
@@ -77,14 +78,14 @@ pub(crate) struct Target {
 impl Target {
     /// A new connection, under the certificates that are trusted now.
     pub fn channel(&self, url: &str) -> Result<Channel, String> {
-        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = self.shared.lock();
         Ok(shared.endpoint(url)?.connect_lazy())
     }
 
     /// To another port of the same machine, unless that is a server in its own right.
     fn channel_at(&self, port: u16) -> Option<Channel> {
         let url = format!("{}://{}:{port}", self.uri.scheme_str()?, self.uri.host()?);
-        let members = self.shared.lock().unwrap_or_else(PoisonError::into_inner).members.clone();
+        let members = self.shared.lock().members.clone();
         let is_member = members.iter().any(|member| member.trim_end_matches('/') == url);
         self.channel(&url).ok().filter(|_| !is_member)
     }

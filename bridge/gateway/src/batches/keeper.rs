@@ -1,8 +1,8 @@
 //! What gateways do for batches with no request: they queue files' rows, take that over from a gateway
 //! that died, and remove what has expired.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -84,7 +84,7 @@ impl Batches {
         mut info: Info,
     ) -> Result<(Info, Standing), Error> {
         let standing = hosted::look_at(&mut info).await?;
-        let loading = || self.loading.lock().unwrap_or_else(PoisonError::into_inner);
+        let loading = || self.loading.lock();
         if standing.needs_loading && loading().insert(info.batch.id().clone()) {
             tokio::spawn(Arc::clone(&self).load(info.clone()));
         }
@@ -121,6 +121,6 @@ impl Batches {
         if let Ok(Ok(Err(error))) = outcome {
             tracing::warn!(batch = %info.batch.id(), %error, "can't queue a file's rows yet");
         }
-        self.loading.lock().unwrap_or_else(PoisonError::into_inner).remove(info.batch.id());
+        self.loading.lock().remove(info.batch.id());
     }
 }

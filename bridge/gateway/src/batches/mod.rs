@@ -7,8 +7,8 @@ mod objects;
 mod upload;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use hyper::body::Incoming;
@@ -20,6 +20,7 @@ use inferry_client::schemas::{ErrorKind, JobError, Subjects, Tenant};
 use inferry_store::{ApiPrefix, Error as StoreError, Store};
 use inferry_telemetry::IntGauge;
 use inferry_tenants::CurrentPolicy;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep};
 

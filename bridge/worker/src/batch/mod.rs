@@ -6,10 +6,11 @@ mod sources;
 mod taker;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use inferry_schemas::Tenant;
 use inferry_store::Store;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -17,7 +18,6 @@ use tokio_util::task::TaskTracker;
 pub(crate) use sources::Sources;
 
 use crate::job::Runner;
-use crate::lock;
 
 /// The lines of rows that came in parts, while they are held. One tenant's may take half of it.
 const MAX_HELD_BYTES: usize = 512 << 20;
@@ -68,14 +68,14 @@ impl Rows {
 
     /// One of the tenant's batches has rows.
     fn wake(self: &Arc<Self>, tenant: &Tenant) {
-        if lock(&self.takers).insert(tenant.clone()) {
+        if self.takers.lock().insert(tenant.clone()) {
             tokio::spawn(taker::take_rows(Arc::clone(self), tenant.clone()));
         }
     }
 
     /// Returns whether none has, so that the tenant's task may end.
     fn retire(&self, tenant: &Tenant) -> bool {
-        let mut takers = lock(&self.takers);
+        let mut takers = self.takers.lock();
         !self.sources.any_awake(tenant) && takers.remove(tenant)
     }
 }

@@ -1,19 +1,19 @@
 //! Which batches have rows for this worker's model, and whose turn it is.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use inferry_schemas::Tenant;
 use inferry_store::{BatchId, Error, Info, Queue};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Rows;
-use crate::lock;
 
 /// Submitters announce their changes, so this is for other programs, and for a late JetStream.
 const LIST_EVERY: Duration = Duration::from_secs(2);
@@ -72,13 +72,13 @@ struct State {
 
 impl Source {
     pub fn note_taken(&self, rows: usize) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         (state.last_take, state.was_empty) = (Instant::now(), rows == 0);
     }
 
     /// A drained queue is checked ever less often, and not never, since a replica may have lagged.
     fn needs_check(&self, info: &Info) -> bool {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         match state.drained {
             Some((seq, since)) if seq == info.last_seq => {
                 state.checked.elapsed() >= (state.checked - since).min(LONGEST_SLEEP)
@@ -91,20 +91,20 @@ impl Source {
 impl Sources {
     /// Why this worker takes no rows at all, for a submitter to tell its user.
     pub fn obstacle(&self) -> Option<&'static str> {
-        *lock(&self.obstacle)
+        *self.obstacle.lock()
     }
 
     pub(super) fn set_obstacle(&self, obstacle: Option<&'static str>) {
-        *lock(&self.obstacle) = obstacle;
+        *self.obstacle.lock() = obstacle;
     }
 
     pub fn any_awake(&self, tenant: &Tenant) -> bool {
-        lock(&self.awake).values().any(|source| source.tenant == *tenant)
+        self.awake.lock().values().any(|source| source.tenant == *tenant)
     }
 
     /// The rows that no worker has finished. `None` if JetStream does not tell in time.
     pub async fn backlog(&self) -> Option<u64> {
-        let awake = Vec::from_iter(lock(&self.awake).values().cloned());
+        let awake = Vec::from_iter(self.awake.lock().values().cloned());
         let counts = awake.into_iter().map(|source| async move { source.queue.rows_left().await });
         let counts = stream::iter(Vec::from_iter(counts)).buffer_unordered(CHECKS_AT_ONCE);
         let sum = counts.try_fold(0, |sum, rows| std::future::ready(Ok(rows.saturating_add(sum))));
@@ -114,10 +114,10 @@ impl Sources {
     /// The tenant's batch with the fewest rows here. So its batches share its slots evenly, however
     /// long their rows take.
     pub(super) fn next(&self, tenant: &Tenant) -> Option<Turn> {
-        let awake = lock(&self.awake);
+        let awake = self.awake.lock();
         let ready: Vec<_> = (awake.values().filter(|source| source.tenant == *tenant))
             .filter_map(|source| {
-                let State { last_take, was_empty, .. } = *lock(&source.state);
+                let State { last_take, was_empty, .. } = *source.state.lock();
                 let is_ready = !was_empty || last_take.elapsed() >= EMPTY_PAUSE;
                 is_ready
                     .then(|| ((Arc::strong_count(&source.running), last_take), source, was_empty))
@@ -130,20 +130,21 @@ impl Sources {
 
     /// Until it answers a check. Waiting for a stream that is down would hold up the others.
     pub(super) fn set_aside(&self, source: &Source) {
-        lock(&self.awake).remove(&source.key);
+        self.awake.lock().remove(&source.key);
         self.needs_listing.notify_one();
     }
 
     fn end(&self, id: &BatchId) {
-        lock(&self.awake).retain(|key, _| key.0 != *id);
-        lock(&self.all)
+        self.awake.lock().retain(|key, _| key.0 != *id);
+        self.all
+            .lock()
             .extract_if(|key, _| key.0 == *id)
             .for_each(|(_, source)| source.ended.cancel());
     }
 
     fn source(&self, info: &Info, (at, model): (usize, &str)) -> Arc<Source> {
         let key = (info.batch.id().clone(), at);
-        if lock(&self.all).get(&key).is_some_and(|source| source.created != info.created) {
+        if self.all.lock().get(&key).is_some_and(|source| source.created != info.created) {
             self.end(&key.0);
         }
         let now = Instant::now();
@@ -156,7 +157,7 @@ impl Sources {
             created: info.created,
             state: State { last_take: now, was_empty: true, drained: None, checked: now }.into(),
         };
-        Arc::clone(lock(&self.all).entry(key.clone()).or_insert_with(|| Arc::new(new())))
+        Arc::clone(self.all.lock().entry(key.clone()).or_insert_with(|| Arc::new(new())))
     }
 }
 
@@ -214,7 +215,7 @@ fn obstacle(error: &Error) -> Option<&'static str> {
 /// Returns what went wrong with which batch.
 async fn update(rows: &Arc<Rows>, batches: Vec<Info>) -> BTreeSet<(BatchId, String)> {
     let mut unlisted: BTreeSet<_> =
-        lock(&rows.sources.all).keys().map(|key| key.0.clone()).collect();
+        rows.sources.all.lock().keys().map(|key| key.0.clone()).collect();
     batches.iter().for_each(|info| _ = unlisted.remove(info.batch.id()));
     for id in unlisted {
         // A listing also leaves out a stream that is electing a leader.
@@ -264,14 +265,14 @@ async fn wake_if_due(rows: &Arc<Rows>, info: &Info, source: Arc<Source>) -> Resu
         return Ok(());
     }
     let has_work = source.queue.has_rows().await? && source.queue.join().await?;
-    let (mut state, now) = (lock(&source.state), Instant::now());
+    let (mut state, now) = (source.state.lock(), Instant::now());
     let since = state.drained.filter(|(seq, _)| *seq == info.last_seq).map_or(now, |(_, at)| at);
     (state.drained, state.checked) = ((!has_work).then_some((info.last_seq, since)), now);
     state.was_empty = !has_work;
     drop(state);
     if !has_work {
-        lock(&sources.awake).remove(&source.key);
-    } else if lock(&sources.awake).insert(source.key.clone(), Arc::clone(&source)).is_none() {
+        sources.awake.lock().remove(&source.key);
+    } else if sources.awake.lock().insert(source.key.clone(), Arc::clone(&source)).is_none() {
         tracing::info!(batch = %id, "taking rows");
         rows.wake(&source.tenant);
     }

@@ -10,7 +10,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::{MAX_HELD_BYTES, Rows, row};
-use crate::lock;
 use crate::placement::Place;
 
 /// Placeholders are then made anew, so that none keeps a permit from a worker that could use it.
@@ -72,7 +71,7 @@ pub(super) async fn take_rows(rows: Arc<Rows>, tenant: Tenant) {
 fn placeholders(rows: &Rows, tenant: &Tenant) -> usize {
     match rows.runner.policy.get().rules(tenant).max_concurrency {
         Some(_) => 1,
-        None => (2 * rows.slots / lock(&rows.takers).len().max(1)).clamp(1, rows.slots),
+        None => (2 * rows.slots / rows.takers.lock().len().max(1)).clamp(1, rows.slots),
     }
 }
 

@@ -1,18 +1,17 @@
 //! Joins a body that comes in parts into the one message that it would have been.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use async_nats::{HeaderMap, Message};
 use inferry_schemas::{ErrorKind, Job, JobError, Part};
 use inferry_tenants::{Budget, Share};
 use inferry_text::invalid;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::owner;
 use crate::bus::{Bus, header, last_token, new_secret};
-use crate::lock;
 use crate::reply::{Caller, overloaded};
 
 /// A continued job carries its tokens as well.
@@ -55,7 +54,7 @@ impl Uploads {
     }
 
     pub fn expire(&self) {
-        lock(&self.by_secret).retain(|_, upload| {
+        self.by_secret.lock().retain(|_, upload| {
             upload.last_part.elapsed() < MAX_PAUSE && upload.began.elapsed() < MAX_TIME
         });
     }
@@ -94,7 +93,7 @@ impl Uploads {
         message.length = message.length.saturating_sub(bytes.len());
         let (secret, mut upload) = match part.offset {
             0 => (new_secret(), self.begin(part.total, message)?),
-            _ => lock(&self.by_secret).remove_entry(last_token(&message)).ok_or_else(|| {
+            _ => self.by_secret.lock().remove_entry(last_token(&message)).ok_or_else(|| {
                 let message = "the upload is unknown here, or has expired: send the job again";
                 JobError::new(ErrorKind::LeaseLapsed, message)
             })?,
@@ -111,7 +110,7 @@ impl Uploads {
             return Ok(Progress::Whole(Box::new(whole)));
         }
         upload.last_part = Instant::now();
-        lock(&self.by_secret).insert(secret.clone(), upload);
+        self.by_secret.lock().insert(secret.clone(), upload);
         Ok(Progress::Unfinished(secret))
     }
 

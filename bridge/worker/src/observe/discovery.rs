@@ -3,18 +3,19 @@
 //! async-nats has a service API, but it counts a request only through its one `respond`, which
 //! can't stream and drops an error's body.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use inferry_schemas::{JobError, JobKind, ServedModel};
 use inferry_text::Model;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::Gauges;
+use crate::QUEUE_GROUP;
 use crate::bus::Bus;
 use crate::intake::tenant;
 use crate::reply::Caller;
-use crate::{QUEUE_GROUP, lock};
 
 const SERVICE: &str = "inferry";
 
@@ -145,7 +146,7 @@ impl Endpoint {
     }
 
     pub fn record(&self, elapsed: Duration, error: Option<&JobError>) {
-        let mut stats = lock(&self.stats);
+        let mut stats = self.stats.lock();
         stats.jobs += 1;
         stats.nanoseconds = stats.nanoseconds.saturating_add(elapsed.as_nanos() as u64);
         if let Some(error) = error {
@@ -156,7 +157,7 @@ impl Endpoint {
     }
 
     fn stats(&self, mut body: Value, holdings: Value) -> Value {
-        let stats = lock(&self.stats);
+        let stats = self.stats.lock();
         // Go's clients read these as signed.
         let nanoseconds = i64::try_from(stats.nanoseconds).unwrap_or(i64::MAX).unsigned_abs();
         body["num_requests"] = stats.jobs.into();

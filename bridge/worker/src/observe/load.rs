@@ -10,12 +10,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{Counts, TenantLoad};
+use crate::Denied;
 use crate::batch::Sources;
 use crate::bus::Bus;
 use crate::intake::Uploads;
 use crate::placement::Placement;
 use crate::reply::Budget;
-use crate::{Denied, lock};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -71,7 +71,7 @@ impl Gauges {
     fn is_denied(&self) -> bool {
         let mut kinds = self.counts.endpoints.iter().map(|endpoint| endpoint.kind);
         kinds.any(|kind| {
-            lock(&self.denied).contains(&self.bus.subjects.job(kind, &self.counts.model))
+            self.denied.lock().contains(&self.bus.subjects.job(kind, &self.counts.model))
         })
     }
 

@@ -1,15 +1,16 @@
 //! One job's mark on the metrics, its trace and the log, read off the events that it sends.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use inferry_schemas::{Event, FinishReason, Job, JobError, JobKind, Tenant, TraceContext, Usage};
 use inferry_telemetry::{Span, SpanKind};
 use inferry_text::Plan;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Counts;
 use super::tenants::Account;
-use crate::{OpenJob, lock};
+use crate::OpenJob;
 
 pub(crate) struct Meter {
     counts: Arc<Counts>,
@@ -116,18 +117,18 @@ impl Meter {
     /// A batch's row counts as backlog, and not as a job that waits.
     pub fn of_row(counts: &Arc<Counts>, kind: JobKind, tenant: &Tenant) -> Self {
         let meter = Self::new(counts, kind, tenant, Instant::now(), None);
-        meter.stop_waiting(&mut lock(&meter.state));
+        meter.stop_waiting(&mut meter.state.lock());
         meter
     }
 
     /// The parent of the job's engine calls.
     pub fn trace(&self) -> Option<TraceContext> {
-        lock(&self.state).span.context().cloned()
+        self.state.lock().span.context().cloned()
     }
 
     pub fn note_parsed(&self, job: &Asked, id: &str, is_continuation: bool) {
         tracing::Span::current().record("id", id);
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         state.is_continuation = job.resumes;
         state.bill(|it| (it.record.job_id, it.is_continuation) = (id.to_owned(), is_continuation));
         let span = &mut state.span;
@@ -145,24 +146,24 @@ impl Meter {
     }
 
     pub fn note_placed(&self) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         state.step = state.span.child("prepare");
     }
 
     pub fn note_call(&self, plan: &Plan, index: usize) {
-        lock(&self.state).bill(|account| match plan.input_tokens(index) {
+        self.state.lock().bill(|account| match plan.input_tokens(index) {
             Some(tokens) => account.note_input(tokens),
             None => account.note_call(plan.prompt_tokens(), plan.resumed_tokens()),
         });
     }
 
     pub fn note_engine(&self, engine: Box<str>) {
-        lock(&self.state).engine = Some(engine);
+        self.state.lock().engine = Some(engine);
     }
 
     /// `None` until the job is parsed, and once it has ended.
     pub fn describe(&self) -> Option<OpenJob> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let account = state.account.as_ref().filter(|it| !it.record.job_id.is_empty())?;
         let record = &account.record;
         Some(OpenJob {
@@ -178,25 +179,25 @@ impl Meter {
     }
 
     pub fn note_images(&self, tokens: u64) {
-        lock(&self.state).bill(|account| account.note_input(tokens));
+        self.state.lock().bill(|account| account.note_input(tokens));
     }
 
     /// The input's call has ended, and not in an error.
     pub fn note_embedded(&self, tokens: u64) {
-        lock(&self.state).bill(|account| account.charge_prompts(tokens));
+        self.state.lock().bill(|account| account.charge_prompts(tokens));
     }
 
     pub fn note_withheld(&self, tokens: usize) {
-        lock(&self.state).bill(|account| account.note_withheld(tokens as u64));
+        self.state.lock().bill(|account| account.note_withheld(tokens as u64));
     }
 
     pub fn note_cached(&self, tokens: u64) {
-        lock(&self.state).bill(|account| account.note_cached(tokens));
+        self.state.lock().bill(|account| account.note_cached(tokens));
     }
 
     /// This is on every token's way: it looks nothing up, and reads no clock.
     pub fn note(&self, event: &Event, now: Instant) {
-        let (state, counts) = (&mut *lock(&self.state), &*self.counts);
+        let (state, counts) = (&mut *self.state.lock(), &*self.counts);
         let seconds = |since: Instant| (now - since).as_secs_f64();
         match event {
             Event::Start(start) => {
@@ -287,7 +288,7 @@ impl Meter {
 
     /// The meter lives on with the frames that are kept for `replay`, so it lets go of the rest.
     fn end(&self) -> State {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         self.stop_waiting(state);
         std::mem::take(state)
     }

@@ -1,7 +1,7 @@
 //! Each tenant's metrics, and what a job adds to them, to its quota and to its usage record.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use inferry_schemas::Tenant;
@@ -10,10 +10,10 @@ use inferry_telemetry::{
     WAIT_SECONDS,
 };
 use inferry_tenants::CurrentPolicy;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::usage::{Record, Records};
-use crate::lock;
 use crate::placement::{Placement, tenant_id};
 
 /// Of tenants that the policy does not list. The others are `other`.
@@ -102,7 +102,7 @@ impl Tenants {
 
     /// The busiest tenants, by label. It also brings their gauges of slots up to date.
     pub fn load(&self) -> BTreeMap<String, TenantLoad> {
-        let (mut calls, by_label) = (self.placement.calls_by_tenant(), lock(&self.by_label));
+        let (mut calls, by_label) = (self.placement.calls_by_tenant(), self.by_label.lock());
         let (named, other): (Vec<_>, Vec<_>) =
             by_label.values().partition(|series| series.label != Labels::OTHER);
         for series in named {
@@ -118,7 +118,7 @@ impl Tenants {
     fn series(&self, tenant: &Tenant) -> Arc<Series> {
         let is_known = tenant.is_default() || self.policy.get().listed.contains_key(tenant);
         let label = if is_known { tenant.as_str() } else { self.labels.of(tenant.as_str()) };
-        let mut by_label = lock(&self.by_label);
+        let mut by_label = self.by_label.lock();
         if let Some(series) = by_label.get(label) {
             return Arc::clone(series);
         }

@@ -2,8 +2,8 @@
 //! Its `Nats-Msg-Id` lets the stream drop a copy.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_nats::header::NATS_MESSAGE_ID;
@@ -11,13 +11,13 @@ use async_nats::{HeaderMap, Request, RequestErrorKind, Subject, SubscribeError, 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use inferry_schemas::Tenant;
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, interval, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::bus::{Bus, in_time, last_token};
-use crate::lock;
 
 /// While there is no server, or no answer from the stream. Then the oldest are lost.
 const MAX_KEPT: usize = 100_000;
@@ -81,7 +81,7 @@ impl Records {
         let Outbox { bus, model, state, .. } = &*self.outbox;
         let subject = bus.subjects.usage(&record.tenant, model).into();
         let record = Record { model: model.clone(), worker: bus.worker.clone(), ..record };
-        let (body, state) = (serde_json::to_vec(&record).unwrap_or_default(), &mut *lock(state));
+        let (body, state) = (serde_json::to_vec(&record).unwrap_or_default(), &mut *state.lock());
         if state.kept.len() == MAX_KEPT {
             state.kept.pop_first();
             state.lost += u64::from(state.has_stream || !bus.is_connected());
@@ -93,7 +93,7 @@ impl Records {
 
     /// How many would be lost if the worker left now.
     pub fn unstored(&self) -> usize {
-        let state = lock(&self.outbox.state);
+        let state = self.outbox.state.lock();
         if state.has_stream || !self.outbox.bus.is_connected() { state.kept.len() } else { 0 }
     }
 
@@ -118,7 +118,7 @@ impl Outbox {
                 .await
             {
                 Ok(reply) if let Some(total) = fields(&reply.payload)["total"].as_u64() => {
-                    return lock(&self.state).has_stream |= total > 0;
+                    return self.state.lock().has_stream |= total > 0;
                 }
                 Err(error) if error.kind() == RequestErrorKind::NoResponders => return,
                 _ => sleep(CHECK_EVERY).await,
@@ -131,7 +131,7 @@ impl Outbox {
             if let Ok(number) = last_token(&ack).parse()
                 && fields(&ack.payload)["stream"].is_string()
             {
-                let state = &mut *lock(&self.state);
+                let state = &mut *self.state.lock();
                 state.kept.remove(&number);
                 (state.has_stream, state.last_ack) = (true, Some(Instant::now()));
             }
@@ -150,7 +150,7 @@ impl Outbox {
     }
 
     fn resend(&self, has_reconnected: bool) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         if let lost @ 1.. = std::mem::take(&mut state.lost) {
             tracing::error!(lost, "usage records were lost, since they could not be stored");
         }

@@ -1,22 +1,23 @@
 //! All of a worker's replies, and the way of control messages to the one whose secret they name.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::{Message, StatusCode, Subject};
 use inferry_schemas::timing::REPLAY_WINDOW;
 use inferry_schemas::{Control, ErrorKind, JobError, Tenant};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::history::{Budget, History};
 use super::link::Link;
 use super::{Caller, Folded, Outlet, Reply, Stream, Watch, Whole};
+use crate::Config;
 use crate::bus::{Bus, last_token};
 use crate::observe::{Counts, Meter};
 use crate::placement::handover;
-use crate::{Config, lock};
 
 pub(crate) struct Replies {
     pub bus: Arc<Bus>,
@@ -76,7 +77,7 @@ impl Replies {
                 meter,
             )));
         };
-        let mut routes = lock(&self.routes);
+        let mut routes = self.routes.lock();
         if routes.by_secret.contains_key(&secret) {
             return None;
         }
@@ -103,12 +104,12 @@ impl Replies {
 
     /// Those of the jobs that run or wait.
     pub fn all(&self) -> Vec<Arc<Reply>> {
-        lock(&self.watched).values().cloned().collect()
+        self.watched.lock().values().cloned().collect()
     }
 
     /// Passes the job's control messages on to this subject of a peer's, or no longer.
     pub fn forward(&self, reply: &Reply, peer: Option<Subject>) {
-        let mut routes = lock(&self.routes);
+        let mut routes = self.routes.lock();
         if let Some(route) = reply.secret().and_then(|secret| routes.by_secret.get_mut(secret)) {
             route.peer = peer;
         }
@@ -119,7 +120,7 @@ impl Replies {
         let Some(secret) = reply.secret().filter(|_| reply.presence.is_announced()) else {
             return self.forget(reply);
         };
-        let mut routes = lock(&self.routes);
+        let mut routes = self.routes.lock();
         if let Some(route) = routes.by_secret.get_mut(secret).filter(|it| it.peer.is_some()) {
             route.here = None;
         }
@@ -130,7 +131,7 @@ impl Replies {
 
     pub fn forget(&self, reply: &Reply) {
         if let Some(secret) = reply.secret() {
-            lock(&self.routes).by_secret.remove(secret);
+            self.routes.lock().by_secret.remove(secret);
         }
     }
 
@@ -140,7 +141,7 @@ impl Replies {
     }
 
     pub fn deliver(&self, message: Message, counts: &Counts) {
-        let route = lock(&self.routes).by_secret.get(last_token(&message)).cloned();
+        let route = self.routes.lock().by_secret.get(last_token(&message)).cloned();
         let Route { here, peer } = route.unwrap_or_default();
         if message.status == Some(StatusCode::NO_RESPONDERS) {
             return here.iter().for_each(|reply| reply.presence.note_unheard());
@@ -168,7 +169,7 @@ impl Replies {
     }
 
     fn expire(&self) {
-        let (mut routes, now) = (lock(&self.routes), Instant::now());
+        let (mut routes, now) = (self.routes.lock(), Instant::now());
         while let Some((_, secret)) =
             routes.lingering.pop_front_if(|(end, _)| *end <= now || self.budget.is_tight())
         {

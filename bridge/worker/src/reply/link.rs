@@ -4,14 +4,14 @@
 //! sent them elsewhere. So it sends itself an echo every second: all that comes after one was
 //! published later.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use inferry_schemas::timing::{MAX_SILENCE, PING_AFTER};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::bus::{Bus, in_time};
-use crate::lock;
 
 const ECHO_EVERY: Duration = PING_AFTER;
 /// A little less than any caller waits.
@@ -43,15 +43,15 @@ impl Link {
     }
 
     pub fn is_lapsed(&self) -> bool {
-        lock(&self.state).current_as_of.is_some_and(|then| then.elapsed() > LAPSE)
+        self.state.lock().current_as_of.is_some_and(|then| then.elapsed() > LAPSE)
     }
 
     pub fn has_lapsed_since(&self, then: Instant) -> bool {
-        self.is_lapsed() || lock(&self.state).last_lapse_end > Some(then)
+        self.is_lapsed() || self.state.lock().last_lapse_end > Some(then)
     }
 
     pub fn send_echo(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.last_sent.is_none_or(|last| last.elapsed() >= ECHO_EVERY) && self.is_connected() {
             state.last_sent = Some(Instant::now());
             let (nats, subject) = (self.bus.nats.clone(), self.subject.clone());
@@ -65,7 +65,7 @@ impl Link {
         let millis = str::from_utf8(body).ok().and_then(|text| text.parse().ok());
         let age = millis.and_then(|it| self.epoch.elapsed().checked_sub(Duration::from_millis(it)));
         let Some(age) = age else { return };
-        let (was_lapsed, now, mut state) = (self.is_lapsed(), Instant::now(), lock(&self.state));
+        let (was_lapsed, now, mut state) = (self.is_lapsed(), Instant::now(), self.state.lock());
         state.last_lapse_end = was_lapsed.then_some(now).or(state.last_lapse_end);
         state.current_as_of = state.current_as_of.max(Some(now - age));
     }

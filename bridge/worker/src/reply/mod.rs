@@ -30,7 +30,6 @@ use stream::Stream;
 pub(crate) use watch::Watch;
 use whole::Whole;
 
-use crate::lock;
 use crate::observe::Meter;
 
 /// `replay` messages that may wait for one job. More are dropped.
@@ -77,7 +76,7 @@ pub(crate) struct Reply {
     /// Each open engine call has a clone.
     pub calls: Arc<()>,
     /// The time that does not count against `timeout_ms`.
-    excused: std::sync::Mutex<Duration>,
+    excused: parking_lot::Mutex<Duration>,
     pub meter: Meter,
 }
 
@@ -132,7 +131,7 @@ impl Reply {
     /// A row must not fail for having waited while live jobs ran. Any other job has a caller waiting.
     pub fn excuse(&self, wait: Duration) {
         if self.is_row {
-            *lock(&self.excused) += wait;
+            *self.excused.lock() += wait;
         }
     }
 

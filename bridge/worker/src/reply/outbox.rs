@@ -4,16 +4,16 @@
 //! their frames together, with no timer, and those of one caller can share a message.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use async_nats::{HeaderMap, Subject};
 use bytes::{Bytes, BytesMut};
 use inferry_schemas::{Bundle, JobError};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
 use super::max_part_bytes;
 use crate::bus::in_time;
-use crate::lock;
 
 /// From either on, each sender waits before it adds one more.
 const FULL_MESSAGES: usize = 2048;
@@ -72,14 +72,14 @@ impl Outbox {
         let (shared, (wake, woken)) = (Arc::<Shared>::default(), mpsc::channel(1));
         tokio::spawn(publish_all(nats.clone(), Arc::clone(&shared), woken));
         let buffer = BytesMut::with_capacity(BUFFER_BYTES);
-        lock(&shared.queue).buffer = buffer;
+        shared.queue.lock().buffer = buffer;
         Arc::new(Self { nats, shared, wake })
     }
 
     /// Waits until one more message may be added.
     pub async fn room(&self) -> Result<(), JobError> {
         let is_full = || {
-            let queue = lock(&self.shared.queue);
+            let queue = self.shared.queue.lock();
             queue.messages.len() >= FULL_MESSAGES || queue.bytes >= FULL_BYTES
         };
         if !is_full() {
@@ -97,7 +97,7 @@ impl Outbox {
 
     /// Adds a message of its own. Later frames of the `member`'s job go after it.
     pub fn push(&self, envelope: Envelope, member: Option<Member>, body: &[u8]) {
-        let mut queue = lock(&self.shared.queue);
+        let mut queue = self.shared.queue.lock();
         if let Some(member) = member {
             queue.open.remove(&member.group);
         }
@@ -111,7 +111,7 @@ impl Outbox {
     pub fn bundle(&self, address: &Subject, member: Member, frame: &[u8]) {
         let (Member { group, number }, bytes) = (member, Bundle::PREFIX_BYTES + frame.len());
         let most = MAX_BUNDLE_BYTES.min(max_part_bytes(&self.nats));
-        let queue = &mut *lock(&self.shared.queue);
+        let queue = &mut *self.shared.queue.lock();
         queue.bytes += bytes;
         if let Some((envelope, Body::Bundle { frames, count, highest })) =
             queue.open.get(&group).and_then(|&at| queue.messages.get_mut(at))
@@ -154,7 +154,7 @@ async fn publish_all(nats: async_nats::Client, shared: Arc<Shared>, mut woken: m
     let mut messages = Vec::new();
     while woken.recv().await.is_some() {
         {
-            let mut queue = lock(&shared.queue);
+            let mut queue = shared.queue.lock();
             std::mem::swap(&mut queue.messages, &mut messages);
             queue.bytes = 0;
             queue.open.clear();

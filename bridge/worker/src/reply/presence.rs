@@ -1,10 +1,10 @@
 //! Whether anyone still wants a job: its caller may cancel it, vanish, or let its lease lapse.
 
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use inferry_schemas::timing::{ABSENCE, LEASE};
 use inferry_schemas::{ErrorKind, JobError};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -121,6 +121,6 @@ impl Presence {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        crate::lock(&self.state)
+        self.state.lock()
     }
 }

@@ -12,7 +12,6 @@ use tokio_util::sync::CancellationToken;
 use super::control::Watched;
 use super::link::Link;
 use super::{Replies, Reply};
-use crate::lock;
 
 const CHECK_CALLER_EVERY: Duration = Duration::from_millis(100);
 /// How long a streaming job runs on, into its history, while the worker has no NATS server.
@@ -36,7 +35,7 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub(super) fn new(replies: &Replies, reply: Arc<Reply>, arrived: Instant) -> Self {
-        lock(&replies.watched).insert(Arc::as_ptr(&reply).addr(), Arc::clone(&reply));
+        replies.watched.lock().insert(Arc::as_ptr(&reply).addr(), Arc::clone(&reply));
         Self {
             reply,
             watched: Arc::clone(&replies.watched),
@@ -190,7 +189,7 @@ impl Watch {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let from = self.arrived + *lock(&self.reply.excused);
+        let from = self.arrived + *self.reply.excused.lock();
         let is_paused = self.reply.is_row && !self.reply.has_call();
         Some(if is_paused { from.max(Instant::now()) } else { from } + self.timeout?)
     }
@@ -203,7 +202,7 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        lock(&self.watched).remove(&Arc::as_ptr(&self.reply).addr());
+        self.watched.lock().remove(&Arc::as_ptr(&self.reply).addr());
     }
 }
 

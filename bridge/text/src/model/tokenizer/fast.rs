@@ -6,8 +6,8 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use unicode_normalization_alignments::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
@@ -183,7 +183,7 @@ impl Fast {
 
     /// False if a word is endless.
     fn encode_words(&self, passage: &str, ids: &mut Vec<u32>) -> bool {
-        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let idle = || self.idle.lock();
         let caches = idle().pop();
         let mut caches = caches.unwrap_or_else(|| Caches {
             splitters: self.splitters.clone(),

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
 
 /// Two generations are kept. What is used again moves to the newer one.
 const GENERATION_BYTES: usize = 16 << 20;
@@ -37,7 +39,7 @@ impl Recent {
     }
 
     fn lock_for(&self, passage: &str) -> Option<MutexGuard<'_, Generations>> {
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let lock = || self.0.lock();
         PASSAGE_BYTES.contains(&passage.len()).then(lock)
     }
 }
