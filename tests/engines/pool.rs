@@ -132,6 +132,25 @@ async fn a_late_engine_joins_if_it_fits_and_gets_only_what_it_can_take() {
 }
 
 #[tokio::test]
+async fn an_engine_is_judged_by_what_it_says_once_it_is_healthy() {
+    let engines = [Protocol::VllmSmg, Protocol::SglangSmg].map(Engine::new);
+    let (late, server) = (&engines[1].scripted, engines[1].server.clone());
+    late.set_script(Server { is_healthy: false, ..server.clone() }.script());
+    let mut worker = worker_on(&engines).await;
+
+    // It describes itself as a whole server, and is a decode server when it answers as healthy.
+    let mut held = server.script();
+    let (check, healthy) = held.replies.remove_entry("grpc.health.v1.Health/Check").unwrap();
+    held.passed.push(check);
+    late.set_script(held);
+    let check = late.next_call().await;
+    late.set_script(Server { mode: "decode", ..server }.script());
+    check.send_bytes(healthy);
+    drop(check);
+    worker.process.logged("it is a decode server").await;
+}
+
+#[tokio::test]
 async fn a_mixed_pool_promises_only_what_all_of_it_can_do() {
     let engines = [
         Engine::new(Protocol::VllmSmg),

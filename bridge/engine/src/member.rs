@@ -80,14 +80,18 @@ impl Member {
     /// Finds the server's protocol, on a new connection. Only a healthy server is returned.
     pub async fn detect(&self, protocols: &[Protocol]) -> Result<Arc<dyn Adapter>, EngineError> {
         let channel = self.target.channel(&self.url).map_err(EngineError::Nonsense)?;
-        for protocol in protocols {
-            let reply =
-                timeout(DETECT_TIMEOUT, protocol.connect(channel.clone(), &self.target)).await;
-            match reply.map_err(|_| silent())? {
+        let connect = async |protocol: Protocol| {
+            let reply = timeout(DETECT_TIMEOUT, protocol.connect(channel.clone(), &self.target));
+            reply.await.map_err(|_| silent())?
+        };
+        for &protocol in protocols {
+            match connect(protocol).await {
                 Err(EngineError::Unimplemented(_)) => {}
                 Err(error) => return Err(error),
-                Ok(mut adapter) => {
+                Ok(adapter) => {
                     check(&*adapter).await?;
+                    // What it said first may have come from a server that this one has replaced.
+                    let mut adapter = connect(protocol).await?;
                     timeout(PROBE_TIMEOUT, adapter.probe()).await.map_err(|_| silent())??;
                     return Ok(adapter.into());
                 }
