@@ -13,8 +13,7 @@ use crate::{Action, Flow, GivesWay, JobId, Refusal, Scheduler, Timer};
 /// A peer's job must be this much older to go first, since ages are not exact and a move has a cost.
 const AGE_MARGIN: Duration = Duration::from_millis(25);
 /// In a large fleet, after so many declined grants a peer's job no longer goes before this worker's
-/// own for its age. Once they have taken this long, it does not for its class either, nor for its
-/// age in a small fleet.
+/// own for its age. Once they have taken this long, it does not for its class either.
 const MAX_DECLINES: usize = 2;
 const MAX_DECLINE_TIME: Duration = Duration::from_millis(200);
 /// How long a live job tries for a peer's free slot before it has a call here give way.
@@ -72,20 +71,20 @@ impl Scheduler {
     fn give_slot(&mut self) -> bool {
         // In a large fleet most ages are out of date, and to try them all would cost too much.
         let is_small = self.is_small_fleet();
-        let (declines, first) = self.declines.unwrap_or((0, self.now));
-        let has_idled = self.now - first >= MAX_DECLINE_TIME;
-        let ignores_age = if is_small { has_idled } else { declines >= MAX_DECLINES };
-        let ignores_class = has_idled && !is_small;
+        let declines = self.declines.filter(|_| !is_small);
+        let is_often_declined = declines.is_some_and(|(count, _)| count >= MAX_DECLINES);
+        let ignores_age = |flow| is_often_declined || self.waste.is_too_high(flow);
+        let ignores_class = declines.is_some_and(|(_, first)| self.now - first >= MAX_DECLINE_TIME);
         let ageless = |rank: Rank| Rank { since: rank.since.max(self.now), ..rank };
-        let discounted = |theirs: Rank| {
-            let theirs = if ignores_age { ageless(theirs) } else { theirs };
+        let discounted = |flow, theirs: Rank| {
+            let theirs = if ignores_age(flow) { ageless(theirs) } else { theirs };
             Rank { since: theirs.since + AGE_MARGIN, ..theirs }
         };
 
         let with_rows = self.slots.may_add_row();
         let heeds_peers = !ignores_class || self.queue.firsts(with_rows).next().is_none();
         let wants = || self.wants().take_while(|_| heeds_peers);
-        let theirs = wants().map(|(flow, rank, _)| (flow, discounted(rank)));
+        let theirs = wants().map(|(flow, rank, _)| (flow, discounted(flow, rank)));
         let Some(flow) = self.neediest(self.queue.firsts(with_rows).chain(theirs)) else {
             return false;
         };
@@ -96,11 +95,12 @@ impl Scheduler {
         let own = self.queue.first(flow, with_rows);
         let theirs = wants().filter(|want| want.0 == flow).map(|(_, rank, peer)| (rank, peer));
         let [best, second] = least_two(theirs);
-        let goes_first =
-            |&(theirs, _): &(Rank, PeerId)| own.is_none_or(|(own, _)| discounted(theirs) < own);
+        let goes_first = |&(theirs, _): &(Rank, PeerId)| {
+            own.is_none_or(|(own, _)| discounted(flow, theirs) < own)
+        };
         match (best.filter(goes_first), own) {
             (Some((_, peer)), _) => {
-                let is_exact = is_small && !ignores_age;
+                let is_exact = is_small && !ignores_age(flow);
                 let second = second.map(|(rank, _)| if is_exact { rank } else { ageless(rank) });
                 let bar = own.map(|(rank, _)| rank).into_iter().chain(second).min();
                 self.grant_to_first(peer, flow, bar.map(|bar| Standing::of(bar, self.now)));

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::handover::{MEMORY, transfer_time};
 use crate::message::{Body, Claim, GrantId, Message, PeerId, Standing, small};
-use crate::slots::count;
+use crate::slots::{KeptFor, count};
 use crate::{Action, Flow, JobId, Refusal, Scheduler, Timer};
 
 /// How long a slot is kept for a grant's job. One that comes later waits in the queue.
@@ -90,7 +90,7 @@ impl Scheduler {
                 if let Some(terms) = self.use_grant(message.from, grant, theirs, bytes) =>
             {
                 self.receive(message);
-                self.reserve(terms, true);
+                self.reserve(terms, KeptFor::Parsing, true);
                 self.hold_permit(job, terms.flow.tenant);
                 self.grants.expected.insert(job, terms);
                 self.send(message.from, Body::Taken { grant, job: theirs });
@@ -104,7 +104,7 @@ impl Scheduler {
     /// If the job has come from a peer, whether that was for its prefix.
     pub(crate) fn take_expected(&mut self, job: JobId) -> Option<bool> {
         let terms = self.grants.expected.remove(&job)?;
-        self.reserve(terms, false);
+        self.reserve(terms, KeptFor::Parsing, false);
         Some(terms.has_prefix)
     }
 
@@ -142,7 +142,7 @@ impl Scheduler {
         let id = self.grants.last_grant;
         self.grants.by_id.insert(id, Grant { peer, made: self.now, terms, stage: Stage::Held });
         self.grants.held += 1;
-        self.reserve(terms, true);
+        self.reserve(terms, KeptFor::Grant, true);
         self.peers.change(peer, |peer| count(&mut peer.granted, terms.flow, true));
         self.set_timer(HOLD, Timer::Hold(id));
         id
@@ -163,14 +163,14 @@ impl Scheduler {
         let Grant { peer, terms, .. } = *grant;
         (grant.stage, grant.terms.reserves_slot) = (Stage::Open, false);
         self.grants.held -= 1;
-        self.reserve(terms, false);
+        self.reserve(terms, KeptFor::Grant, false);
         self.peers.change(peer, |peer| count(&mut peer.granted, terms.flow, false));
         Some(peer)
     }
 
-    fn reserve(&mut self, terms: Terms, is_kept: bool) {
+    fn reserve(&mut self, terms: Terms, kept_for: KeptFor, is_kept: bool) {
         if terms.reserves_slot {
-            self.slots.reserve(terms.flow, is_kept);
+            self.slots.reserve(terms.flow, kept_for, is_kept);
         }
     }
 

@@ -8,8 +8,8 @@
 //! the `slots` (`dispatch`): here, or at one of the `peers`, which hears of it (`gossip`), `grants`
 //! it one, and gets it by a `handover`. If it can't, it is refused (`shedding`).
 //!
-//! Tenants get the slots by their `shares`. One with limits also needs `quota`, and waits at one of
-//! the `gates` for `permits`.
+//! Tenants get the slots by their `shares`, of which moves may `waste` only a little. One with limits
+//! also needs `quota`, and waits at one of the `gates` for `permits`.
 
 mod directory;
 mod dispatch;
@@ -28,6 +28,7 @@ mod rules;
 mod shares;
 mod shedding;
 mod slots;
+mod waste;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, VecDeque};
@@ -49,6 +50,7 @@ pub use rules::{Flow, Policy, Rules, TenantId};
 use shares::Shares;
 use shedding::Shedding;
 use slots::Slots;
+use waste::Waste;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -95,6 +97,7 @@ pub struct Scheduler {
     placement: Placement,
     shedding: Shedding,
     shares: Shares,
+    waste: Waste,
     gates: Gates,
     permits: Permits,
     quota: Quota,
@@ -147,6 +150,7 @@ impl Scheduler {
             placement: Placement::default(),
             shedding: Shedding::new(now),
             shares: Shares::new(now),
+            waste: Waste::default(),
             gates: Gates::default(),
             permits: Permits::default(),
             quota: Quota::new(now),
@@ -159,6 +163,7 @@ impl Scheduler {
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) {
+        self.waste.count(&self.slots, now - self.now);
         self.now = now;
         self.settle_shares();
         match event {

@@ -45,9 +45,8 @@ impl Scheduler {
     pub(crate) fn usage(&self) -> Usage {
         let Shares { leads, horizon, .. } = &self.shares;
         let mut usage = BTreeMap::from_iter(leads.iter().map(|(flow, it)| (*flow, it / horizon)));
-        // A kept slot counts here, or one flow would get every grant. It adds to no lead: the tenant
-        // has nothing from it yet, and some flows' grants are declined more often than others'.
-        for (flow, calls) in self.weighted_calls().chain(self.weigh(self.slots.reservations())) {
+        // An open grant adds to no lead, but counts here, or one flow would get every grant.
+        for (flow, calls) in self.weighted_calls().chain(self.weigh(self.slots.awaited())) {
             *usage.entry(flow).or_default() += calls;
         }
         Usage(usage)

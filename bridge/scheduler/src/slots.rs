@@ -20,12 +20,21 @@ pub(crate) struct Slots {
     pausing: BTreeSet<JobId>,
     /// Jobs whose turn has come. They start as soon as a slot is free.
     promised: VecDeque<(JobId, Entry)>,
-    /// Kept for the jobs of peers: in all, and of each flow.
+    /// Kept for the jobs of peers.
     reserved: usize,
-    reservations: BTreeMap<Flow, u32>,
-    /// Of each flow: those that run or are promised a slot.
+    /// Of each flow: those of them whose job has not come yet.
+    awaited: BTreeMap<Flow, u32>,
+    /// Of each flow: those that run, are promised a slot, or have come for one that is kept.
     calls: BTreeMap<Flow, u32>,
     starts: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum KeptFor {
+    /// The tenant does not pay for it, since some flows' grants are declined more often than others'.
+    Grant,
+    /// It pays, since its own jobs decide how long this takes.
+    Parsing,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +49,7 @@ struct Call {
 
 impl Slots {
     pub fn new(total: usize, max_rows: usize) -> Self {
-        let (running, yielding, pausing, promised, reservations, calls) = Default::default();
+        let (running, yielding, pausing, promised, awaited, calls) = Default::default();
         let [rows, spare, reserved] = [0; 3];
         Self {
             total,
@@ -52,7 +61,7 @@ impl Slots {
             pausing,
             promised,
             reserved,
-            reservations,
+            awaited,
             calls,
             starts: 0,
         }
@@ -91,8 +100,8 @@ impl Slots {
         self.running.values().map(|call| call.started).min()
     }
 
-    pub fn reservations(&self) -> &BTreeMap<Flow, u32> {
-        &self.reservations
+    pub fn awaited(&self) -> &BTreeMap<Flow, u32> {
+        &self.awaited
     }
 
     pub fn has_reserved(&self) -> bool {
@@ -100,9 +109,12 @@ impl Slots {
     }
 
     /// Keeps a slot for a peer's job, or ends that.
-    pub fn reserve(&mut self, flow: Flow, is_kept: bool) {
+    pub fn reserve(&mut self, flow: Flow, kept_for: KeptFor, is_kept: bool) {
         self.reserved = if is_kept { self.reserved + 1 } else { self.reserved - 1 };
-        count(&mut self.reservations, flow, is_kept);
+        match kept_for {
+            KeptFor::Grant => count(&mut self.awaited, flow, is_kept),
+            KeptFor::Parsing => count(&mut self.calls, flow, is_kept),
+        }
     }
 
     pub fn promise(&mut self, job: JobId, entry: Entry) {

@@ -51,6 +51,7 @@ pub struct Ledger {
     /// Until when a fault may keep workers from knowing of each other's jobs.
     disturbed_until: Duration,
     is_lossy: bool,
+    has_slow_moves: bool,
     policy: Policy,
     calls: BTreeMap<TenantId, BTreeSet<usize>>,
     /// No worker is ever silent, so a limit holds exactly.
@@ -90,6 +91,7 @@ impl Ledger {
             waiting,
             disturbed_until,
             is_lossy,
+            has_slow_moves: scenario.has_slow_moves,
             policy,
             calls,
             is_undisturbed,
@@ -321,7 +323,9 @@ impl Ledger {
             let record = &self.jobs[other];
             // Elsewhere age counts in a small fleet alone, and less for a job that waits for its prefix.
             let counts_age = record.holder == Some(at)
-                || (workers.len() <= SMALL_FLEET && record.job.blocks.is_empty());
+                || (workers.len() <= SMALL_FLEET
+                    && !self.has_slow_moves
+                    && record.job.blocks.is_empty());
             let is_older = counts_age && other_arrived + SAME_AGE < arrived;
             let goes_first = match record.job.tenant == self.jobs[number].job.tenant {
                 true => other_class < class || is_older,

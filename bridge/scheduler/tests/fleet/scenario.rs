@@ -27,6 +27,8 @@ pub struct Scenario {
     pub policy: Policy,
     pub faults: Vec<(Duration, usize, Fault)>,
     pub network: Network,
+    /// Moves take so much of the slots that age decides only within a worker.
+    pub has_slow_moves: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -119,6 +121,7 @@ impl Scenario {
             policy: Policy::default(),
             faults: Vec::new(),
             network: Network { delay: ms(1), ..Network::default() },
+            has_slow_moves: false,
         }
     }
 
@@ -181,6 +184,10 @@ impl Scenario {
             ));
         }
         scenario
+    }
+
+    pub fn with_slow_moves(self, delay: Duration) -> Self {
+        Self { network: Network { delay, ..self.network }, has_slow_moves: true, ..self }
     }
 
     pub fn with_random_tenants(mut self) -> Self {

@@ -71,20 +71,35 @@ fn weights_share_the_slots_however_long_the_jobs_and_many_the_callers() {
     }
 }
 
-/// Slots then stand empty while jobs move, and more often for one tenant than for the other.
 #[test]
-fn weights_hold_when_a_move_takes_as_long_as_a_job() {
+fn weights_hold_and_slots_stay_busy_when_a_move_takes_as_long_as_a_job() {
     for (workers, each) in [(2, 2), (3, 4), (5, 16), (8, 4)] {
         for (delay, counts) in [(30, [3, 7]), (60, [3, 7]), (60, [10, 2])] {
             let total = (workers * each) as u64;
             let jobs = (0..2).flat_map(|it| callers(it, counts[it as usize] * total, 100, 30_000));
             let policy = policy([4.0, 1.0].map(weight));
-            let mut scenario =
+            let scenario =
                 Scenario { jobs: jobs.collect(), policy, ..Scenario::calm(workers, each) };
-            scenario.network.delay = ms(delay);
-            let records = run(scenario);
+            let records = run(scenario.with_slow_moves(ms(delay)));
             let [heavy, light] = [0, 1].map(|tenant| slots(&records, tenant, 2000..30_000));
-            assert_near(heavy / light, 4.0, &format!("{workers} workers of {each}, {delay} ms"));
+            let what = format!("{workers} workers of {each}, {delay} ms");
+            assert_near(heavy / light, 4.0, &what);
+            assert!(heavy + light > 0.85 * total as f64, "{what}: {heavy:.1} and {light:.1} slots");
+        }
+    }
+}
+
+#[test]
+fn slow_moves_of_tiny_jobs_starve_neither_their_tenant_nor_another() {
+    for (workers, each) in [(3, 4), (5, 16), (8, 4)] {
+        for (delay, least) in [(5, 0.4), (30, 0.4), (60, 0.3)] {
+            let total = (workers * each) as u64;
+            let jobs = callers(0, 3 * total, 5, 10_000).chain(callers(1, 3 * total, 1000, 10_000));
+            let scenario = Scenario { jobs: jobs.collect(), ..Scenario::calm(workers, each) };
+            let records = run(scenario.with_slow_moves(ms(delay)));
+            let [tiny, long] = [0, 1].map(|it| slots(&records, it, 3000..10_000) / total as f64);
+            let what = format!("{workers} workers of {each}, {delay} ms");
+            assert!(tiny.min(long) > least, "{what}: {tiny:.2} and {long:.2} of the slots");
         }
     }
 }
