@@ -148,7 +148,7 @@ async fn download(name: &str) -> anyhow::Result<PathBuf> {
 fn instructions(url: &str, gateway: SocketAddr) -> anyhow::Result<String> {
     let program = std::env::current_exe()?;
     let subject = Subjects::default().job(JobKind::Chat, DEMO_MODEL);
-    // Sampled, so small a model often rambles.
+    // Greedy, since so small a model often rambles when it samples.
     let job =
         r#"{"messages":[{"role":"user","content":"Hello!"}],"max_tokens":50,"temperature":0}"#;
     let request = job.replacen('{', &format!(r#"{{"model":"{DEMO_MODEL}","#), 1);

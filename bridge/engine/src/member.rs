@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -65,7 +65,7 @@ impl Member {
     }
 
     pub fn service(&self) -> Option<Arc<Service>> {
-        self.slot().clone()
+        self.service.lock().clone()
     }
 
     pub fn describe(&self) -> Server {
@@ -85,13 +85,15 @@ impl Member {
             reply.await.map_err(|_| silent())?
         };
         for &protocol in protocols {
-            match connect(protocol).await {
+            let when_healthy = async {
+                check(&*connect(protocol).await?).await?;
+                // What it said first may have come from a server that this one has replaced.
+                connect(protocol).await
+            };
+            match when_healthy.await {
                 Err(EngineError::Unimplemented(_)) => {}
                 Err(error) => return Err(error),
-                Ok(adapter) => {
-                    check(&*adapter).await?;
-                    // What it said first may have come from a server that this one has replaced.
-                    let mut adapter = connect(protocol).await?;
+                Ok(mut adapter) => {
                     timeout(PROBE_TIMEOUT, adapter.probe()).await.map_err(|_| silent())??;
                     return Ok(adapter.into());
                 }
@@ -104,7 +106,7 @@ impl Member {
     pub fn put_in_service(&self, adapter: Arc<dyn Adapter>) {
         let protocol = adapter.profile().protocol.name();
         let ranks = adapter.profile().ranks.iter().map(|_| Rank::default()).collect();
-        *self.slot() = Some(Arc::new(Service { adapter, ranks }));
+        *self.service.lock() = Some(Arc::new(Service { adapter, ranks }));
         tracing::info!(engine = self.url, protocol, "engine in service");
     }
 
@@ -165,14 +167,10 @@ impl Member {
 
     /// Does nothing if the server has been detected anew since `service` was made.
     pub fn take_out(&self, service: &Arc<Service>, cause: &EngineError) {
-        if self.slot().take_if(|current| Arc::ptr_eq(current, service)).is_some() {
+        if self.service.lock().take_if(|current| Arc::ptr_eq(current, service)).is_some() {
             tracing::warn!(engine = self.url, cause = cause.to_string(), "engine out of service");
             self.went_down.notify_one();
         }
-    }
-
-    fn slot(&self) -> MutexGuard<'_, Option<Arc<Service>>> {
-        self.service.lock()
     }
 }
 

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use inferry_affinity::{Blocks, Offer, PrefixHashes, Seen, TokenHashes};
 use inferry_proto::smg::kv_event::Data;
 use inferry_proto::smg::{EngineLoad, KvEventBatch};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tonic::Code;
 
@@ -58,18 +58,18 @@ impl State {
 impl Rank {
     pub fn offer(&self, prompt: &Wanted) -> Offer {
         let (load, state) =
-            (self.calls.load(Relaxed).saturating_add(self.pressure()), self.state());
+            (self.calls.load(Relaxed).saturating_add(self.pressure()), self.state.lock());
         let blocks = state.sure_blocks().zip(prompt.token_hashes.as_ref());
         let known = blocks.and_then(|(blocks, token_hashes)| blocks.cached_tokens(token_hashes));
         state.seen.offer_knowing(&prompt.prefix, load, known)
     }
 
     pub fn cached_share(&self, prompt: &TokenHashes) -> Option<f64> {
-        self.state().sure_blocks()?.cached_share(prompt)
+        self.state.lock().sure_blocks()?.cached_share(prompt)
     }
 
     pub fn expect(&self, prompt: &Wanted) {
-        let state = &mut *self.state();
+        let state = &mut *self.state.lock();
         state.seen.add(&prompt.prefix);
         state
             .blocks
@@ -80,7 +80,7 @@ impl Rank {
 
     /// How many calls busier it is than this worker's own calls show.
     pub fn pressure(&self) -> usize {
-        let told = self.state().pressure.filter(|(at, _)| at.elapsed() < LOAD_LIFETIME);
+        let told = self.state.lock().pressure.filter(|(at, _)| at.elapsed() < LOAD_LIFETIME);
         told.map_or(0, |(_, pressure)| pressure)
     }
 
@@ -89,18 +89,18 @@ impl Rank {
         let (running, waiting) = (load.running_requests as usize, load.waiting_requests as usize);
         let others = (running + waiting).saturating_sub(self.calls.load(Relaxed));
         let full = if load.token_usage >= FULL { running / 2 + 4 } else { 0 };
-        self.state().pressure = Some((Instant::now(), others + waiting + full));
+        self.state.lock().pressure = Some((Instant::now(), others + waiting + full));
     }
 
     fn note_gap(&self) {
-        let state = &mut *self.state();
+        let state = &mut *self.state.lock();
         if state.blocks.take().is_some() {
             state.last_gap = Some(Instant::now());
         }
     }
 
     fn apply(&self, events: impl Iterator<Item = Data>) {
-        let State { seen, blocks, .. } = &mut *self.state();
+        let State { seen, blocks, .. } = &mut *self.state.lock();
         let blocks = blocks.get_or_insert_default();
         for event in events {
             match event {
@@ -115,10 +115,6 @@ impl Rank {
                 Data::Cleared(_) => (*seen, *blocks) = Default::default(),
             }
         }
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
     }
 }
 

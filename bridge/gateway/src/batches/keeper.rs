@@ -84,8 +84,7 @@ impl Batches {
         mut info: Info,
     ) -> Result<(Info, Standing), Error> {
         let standing = hosted::look_at(&mut info).await?;
-        let loading = || self.loading.lock();
-        if standing.needs_loading && loading().insert(info.batch.id().clone()) {
+        if standing.needs_loading && self.loading.lock().insert(info.batch.id().clone()) {
             tokio::spawn(Arc::clone(&self).load(info.clone()));
         }
         Ok((info, standing))

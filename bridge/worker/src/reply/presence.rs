@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use inferry_schemas::timing::{ABSENCE, LEASE};
 use inferry_schemas::{ErrorKind, JobError};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -38,64 +38,64 @@ struct State {
 
 impl Presence {
     pub fn set_lease(&self, lease: Option<Duration>) {
-        self.state().lease = lease;
+        self.state.lock().lease = lease;
     }
 
     /// The caller has been sent the control subject, so the lease runs.
     pub fn announce(&self) {
-        self.state().renewed.get_or_insert_with(Instant::now);
+        self.state.lock().renewed.get_or_insert_with(Instant::now);
     }
 
     pub fn is_announced(&self) -> bool {
-        self.state().renewed.is_some()
+        self.state.lock().renewed.is_some()
     }
 
     pub fn renew(&self) {
-        self.state().renewed = Some(Instant::now());
+        self.state.lock().renewed = Some(Instant::now());
     }
 
     /// The caller's own `renew`, which also shows that it is reading.
     pub fn note_renewal(&self) {
         self.renew();
-        let mut state = self.state();
+        let mut state = self.state.lock();
         (state.has_renewed, state.last_word) = (true, state.renewed);
     }
 
     pub fn take_renewal(&self) -> bool {
-        std::mem::take(&mut self.state().has_renewed)
+        std::mem::take(&mut self.state.lock().has_renewed)
     }
 
     /// The caller has asked for the frames at a new address.
     pub fn come_back(&self) {
         self.renew();
-        let mut state = self.state();
+        let mut state = self.state.lock();
         (state.unheard, state.last_word) = (None, state.renewed);
     }
 
     /// Whether the latest probe found nobody.
     pub fn is_unheard(&self) -> bool {
-        self.state().unheard.is_some_and(|(_, last)| last.elapsed() < PROBE_GAP)
+        self.state.lock().unheard.is_some_and(|(_, last)| last.elapsed() < PROBE_GAP)
     }
 
     /// Whether the caller has shown that it is there, as far as it can, since a ping at `asked`.
     pub fn has_answered(&self, asked: Instant) -> bool {
-        let State { lease, last_word, .. } = *self.state();
+        let State { lease, last_word, .. } = *self.state.lock();
         let wait = if lease.is_some() { RENEWAL_WAIT } else { PROBE_WAIT };
         !self.is_unheard() && (last_word >= Some(asked) || asked.elapsed() >= wait)
     }
 
     pub fn cancel(&self) {
-        self.state().cancelled = true;
+        self.state.lock().cancelled = true;
         self.changed.notify_one();
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.state().cancelled
+        self.state.lock().cancelled
     }
 
     /// The server found nobody to give a frame to.
     pub fn note_unheard(&self) {
-        let (mut state, now) = (self.state(), Instant::now());
+        let (mut state, now) = (self.state.lock(), Instant::now());
         let first = state.unheard.filter(|(_, last)| now - *last < PROBE_GAP);
         let first = first.map_or(now, |(first, _)| first);
         state.unheard = Some((first, now));
@@ -108,7 +108,7 @@ impl Presence {
     /// Resolves at a cancel, or fails if the caller has vanished.
     pub async fn interruption(&self) -> Result<(), JobError> {
         self.changed.notified().await;
-        if self.state().vanished {
+        if self.state.lock().vanished {
             let message = "nobody has been listening on the job's reply subject";
             return Err(JobError::new(ErrorKind::CallerGone, message));
         }
@@ -116,11 +116,7 @@ impl Presence {
     }
 
     pub fn lease_end(&self) -> Option<Instant> {
-        let state = self.state();
+        let state = self.state.lock();
         Some(state.renewed? + state.lease?)
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
     }
 }

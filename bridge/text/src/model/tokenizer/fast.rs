@@ -183,8 +183,7 @@ impl Fast {
 
     /// False if a word is endless.
     fn encode_words(&self, passage: &str, ids: &mut Vec<u32>) -> bool {
-        let idle = || self.idle.lock();
-        let caches = idle().pop();
+        let caches = self.idle.lock().pop();
         let mut caches = caches.unwrap_or_else(|| Caches {
             splitters: self.splitters.clone(),
             words: FrequentWords::new(),
@@ -205,7 +204,7 @@ impl Fast {
         Splitter::apply_all(&mut caches.splitters, passage, &mut |word| {
             is_whole &= caches.words.recall_or(word, ids, |ids| encode(word, ids)).is_ok();
         });
-        idle().push(caches);
+        self.idle.lock().push(caches);
         is_whole
     }
 }

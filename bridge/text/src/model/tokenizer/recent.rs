@@ -39,8 +39,7 @@ impl Recent {
     }
 
     fn lock_for(&self, passage: &str) -> Option<MutexGuard<'_, Generations>> {
-        let lock = || self.0.lock();
-        PASSAGE_BYTES.contains(&passage.len()).then(lock)
+        PASSAGE_BYTES.contains(&passage.len()).then(|| self.0.lock())
     }
 }
 
