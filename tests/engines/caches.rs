@@ -138,11 +138,18 @@ async fn a_worker_whose_engine_has_dropped_a_prompt_tells_its_peers() {
     let inbox = worker.stream(&json!({"prompt": prompt})).await;
     let (open, at, _) = select_all(engines.iter().map(|it| Box::pin(it.next_call()))).await;
     open.answer(&[97], "stop", 0);
+    last_frame(inbox).await;
+    // The engine's first events come late: after a broadcast, for which its worker looks at it.
+    let mut broadcasts = worker.bus.nats.subscribe("llm.peer.v1.all.>").await.unwrap();
+    let mut senders = std::collections::BTreeSet::new();
+    while senders.len() < 2 {
+        let message = in_time("a broadcast", broadcasts.next()).await.unwrap();
+        senders.insert(serde_json::from_slice::<Value>(&message.payload).unwrap()["from"].as_u64());
+    }
     let removed = Some(Data::Removed(KvRemoved { block_hashes: (4..10).collect() }));
     let changes = [stored(&prompt, 0), removed].map(|data| KvEvent { data }).into();
     events[at]
         .send_bytes(KvEventBatch { events: changes, ..KvEventBatch::default() }.encode_to_vec());
-    last_frame(inbox).await;
     let mut dropped = Value::Null;
     while dropped.is_null() {
         let message = in_time("the word", heard.next()).await.unwrap();
