@@ -130,10 +130,8 @@ impl Request {
 
     /// Whether it costs less to plan than to wake another thread for that.
     pub fn is_quickly_planned(&self) -> bool {
-        // These can make much work of few bytes.
-        let is_plain = |job: &Job| {
-            job.tools.is_none() && job.chat_template_kwargs.is_none() && job.resume.is_none()
-        };
+        // These can make much work of few bytes. A `resume` can't, since it lists each token.
+        let is_plain = |job: &Job| job.tools.is_none() && job.chat_template_kwargs.is_none();
         self.movable.is_some_and(|it| it.bytes <= QUICKLY_PLANNED_BYTES)
             && self.job.as_ref().is_some_and(is_plain)
             && !self.checked.is_constrained()
