@@ -9,6 +9,8 @@ use crate::queue::Entry;
 use crate::{Action, Flow, JobId, Recipient, Refusal, Scheduler, Timer};
 
 const RECALL_EVERY: Duration = Duration::from_millis(200);
+/// A moving job's caller hears nothing, and gives up after three seconds of that.
+const LATEST_FIRST_RECALL: Duration = Duration::from_secs(1);
 /// Counted, not timed, so that a sender that was paused reads its answer before it gives up.
 const MAX_RECALLS: u32 = 12;
 /// A peer is dead once the server has found nobody there this often in a row.
@@ -57,7 +59,9 @@ impl Scheduler {
         if claimed.is_none() && self.has_many_flows() {
             self.send(peer, Body::Status);
         }
-        let wait = RECALL_EVERY + transfer_time(bytes);
+        // A recall can overtake its job, so a prefix's holder has as long as for its other answers.
+        let patience = claimed.map_or(Duration::ZERO, |_| self.config.affinity_wait);
+        let wait = patience.clamp(RECALL_EVERY, LATEST_FIRST_RECALL) + transfer_time(bytes);
         let (sent, next_recall) = (self.now, self.now + wait);
         let outgoing = Outgoing { entry, peer, grant, sent, next_recall, recalls: 0, misses: 0 };
         self.outgoing.insert(job, outgoing);
