@@ -21,6 +21,8 @@ const ASK_EVERY: Duration = Duration::from_secs(1);
 const ASK_EVERY_WITH_NO_ENGINE: Duration = Duration::from_millis(150);
 /// A peer that was thought to have room, and has not answered by then, has none.
 const ASK_NEXT_AFTER: Duration = Duration::from_millis(20);
+/// One at this site has this long before a job goes to another site, since it may only be busy.
+const NEAR_ANSWER_TIME: Duration = Duration::from_millis(250);
 /// The pause between broadcasts, for each peer and at least: with news, and without.
 const NEWS_PAUSE: (Duration, Duration) = (Duration::from_millis(25), Duration::from_millis(100));
 const IDLE_PAUSE: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(1));
@@ -96,13 +98,22 @@ impl Scheduler {
     pub(crate) fn on_status(&mut self, from: PeerId) {
         let Some(peer) = self.peers.get(from) else { return };
         let has_room = self.prospect(peer).is_some_and(|it| it.has_room);
-        let needs_hope = peer.is_asking && !peer.is_serving();
+        // Its jobs may wait only while it hears from a worker that could run them.
+        let needs_hope = !peer.is_serving() && self.is_serving();
+        // They go to another site once this one has no room. While jobs wait here, an answer would
+        // be an ask, and be answered in turn.
+        let is_near = |peer: &Peer| peer.status.site == self.config.site;
+        let needs_answer = || {
+            self.gossip.asking.is_none()
+                && self.status().free == 0
+                && is_near(peer)
+                && !self.peers.iter().all(|(_, it)| is_near(it))
+        };
+        if peer.is_asking && (needs_hope || needs_answer()) {
+            self.send(from, Body::Status);
+        }
         if let Some(asking) = self.gossip.asking.as_mut().filter(|_| has_room) {
             asking.next = self.now;
-        }
-        // Its jobs may wait only while it hears from a worker that could run them.
-        if needs_hope && self.is_serving() {
-            self.send(from, Body::Status);
         }
     }
 
@@ -202,19 +213,24 @@ impl Scheduler {
             0 => (FAN_OUT, Asking { next: again, next_blind: again, ..asking }),
             _ => (with_room.min(waiting), Asking { next: now + ASK_NEXT_AFTER, ..asking }),
         };
-        for (.., id) in peers.into_iter().take(count) {
+        for (Reverse(prospect), .., id) in peers.into_iter().take(count) {
             // Until it says otherwise, so that the next ask goes to another.
             self.peers.change(id, |peer| {
                 (peer.asked, peer.status.free, peer.status.room) = (Some(now), 0, 0);
+                if prospect.is_near {
+                    peer.answer_due = Some(now + NEAR_ANSWER_TIME);
+                }
             });
             self.send(id, Body::Status);
         }
         asking
     }
 
-    /// Whether a peer at this worker's site is known to have room for the jobs that wait here.
+    /// Whether a peer at this worker's site has room for the jobs that wait here, or may still say so.
     pub(crate) fn has_room_nearby(&self) -> bool {
-        self.peers.iter().any(|(_, peer)| self.prospect(peer).is_some_and(|it| it.is_near))
+        self.peers.iter().any(|(_, peer)| {
+            peer.answer_due > Some(self.now) || self.prospect(peer).is_some_and(|it| it.is_near)
+        })
     }
 
     /// `None` if the peer could run none of the jobs that wait here.

@@ -42,6 +42,8 @@ pub(crate) struct Peer {
     pub granted: BTreeMap<Flow, u32>,
     /// When it was last told of the jobs that wait here.
     pub asked: Option<Instant>,
+    /// It was asked for the room that it had, and its answer is waited for until then.
+    pub answer_due: Option<Instant>,
     rests_until: Instant,
     next_rest: Duration,
 }
@@ -73,11 +75,12 @@ impl Peers {
             last_grant: GrantId::default(),
             granted: BTreeMap::new(),
             asked: None,
+            answer_due: None,
             rests_until: now,
             next_rest: FIRST_REST,
         });
         if seq > peer.seq {
-            (peer.status, peer.heard, peer.seq) = (status, now, seq);
+            (peer.status, peer.heard, peer.seq, peer.answer_due) = (status, now, seq, None);
         }
         if let Some(flows) = message.flows.as_ref().filter(|_| seq > peer.flows_told.0) {
             let flows = flows.iter().take(MAX_FLOWS);

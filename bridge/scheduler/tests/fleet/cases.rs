@@ -55,6 +55,21 @@ fn jobs_fill_their_own_site_and_then_spill_over() {
 }
 
 #[test]
+fn a_job_waits_for_a_late_peer_at_its_site_but_not_for_a_full_or_frozen_one() {
+    for (is_full, pause, worker, most) in
+        [(false, 150, 1, 170), (true, 0, 2, 40), (false, 5000, 2, 270)]
+    {
+        let mut jobs = vec![at(0, 520, 1000), at(0, 0, 9000)];
+        jobs.extend(is_full.then(|| at(1, 510, 9000)));
+        let faults = vec![(ms(519), 1, Fault::Paused(ms(pause)))];
+        let mut scenario = Scenario { jobs, faults, ..Scenario::calm(3, 1) };
+        scenario.workers[2].site = 1;
+        let record = &run(scenario)[0];
+        assert!(record.start.unwrap().1 == worker && wait(record) < ms(most), "{record:?}");
+    }
+}
+
+#[test]
 fn a_dead_workers_answers_get_the_next_slots_and_are_never_shed() {
     for max_queue in [2, 4096] {
         let jobs =
