@@ -54,17 +54,25 @@ impl Ledger {
     }
 
     pub async fn assert_adds_up_to(&self, answers: &[Answer]) {
+        let count = |record: &Value, field: &str| record[field].as_u64().unwrap();
+        // A worker's last records leave no gap while they are missing.
+        let lacks_some = |records: &Vec<Value>| {
+            answers.iter().any(|answer| {
+                let own = records.iter().filter(|record| record["job_id"] == *answer.id);
+                own.map(|it| count(it, "completion_tokens")).sum::<u64>()
+                    < answer.usage.completion_tokens
+            })
+        };
         let mut records = self.records().await;
         // A worker sends again what may be lost, some seconds after a fault.
         let mut every = tokio::time::interval(Duration::from_secs(1));
         for _ in 0..20 {
-            if records.is_err() {
+            if records.as_ref().map_or(true, lacks_some) {
                 every.tick().await;
                 records = self.records().await;
             }
         }
         let mut records = records.unwrap();
-        let count = |record: &Value, field: &str| record[field].as_u64().unwrap();
         let all = ["prompt_tokens", "resumed_tokens", "completion_tokens"];
         let attempts = records.len();
 

@@ -129,8 +129,9 @@ async fn a_worker_whose_engine_has_dropped_a_prompt_tells_its_peers() {
     let mut worker = Worker::start(&["--engine", &engines[0].url(), log]).await;
     let (tokenizer, events) = (tokenizer(), engines[0].scripted.next_call().await);
     let flags = ["--engine", &engines[1].url(), "--tokenizer", tokenizer.path().to_str().unwrap()];
-    let _peer = worker.bus.worker(INFERRY, &flags).await;
+    let mut peer = worker.bus.worker(INFERRY, &[&flags[..], &[log]].concat()).await;
     worker.process.logged("met a worker").await;
+    peer.logged("met a worker").await;
     let events = [events, engines[1].scripted.next_call().await];
     let mut heard = worker.bus.nats.subscribe("llm.peer.v1.to.>").await.unwrap();
 

@@ -72,7 +72,8 @@ async fn follow(path: &str, steps: &[(&str, Step)], check: &str) {
 
 #[tokio::test]
 async fn the_readme_runs_the_demo_and_serves_a_model() {
-    follow("README.md", README, "curl -fsS 127.0.0.1:8080/v1/models | grep story").await;
+    // A gateway listens before it has reached NATS, and answers 503 until then.
+    follow("README.md", README, "curl -fsS --retry 5 127.0.0.1:8080/v1/models | grep story").await;
 }
 
 #[tokio::test]

@@ -58,7 +58,8 @@ async fn a_dense_body_takes_a_small_multiple_of_its_size() {
 #[tokio::test]
 #[cfg(target_os = "linux")]
 async fn the_thread_that_moves_tokens_leaves_large_bodies_to_others() {
-    let fleet = Fleet::start(&[]).await;
+    // With one, that is the main thread.
+    let fleet = Fleet::start(&["--threads", "1"]).await;
     let id = fleet.gateway.process.id();
     let cpu = || {
         [format!("/proc/{id}/task/{id}/stat"), format!("/proc/{id}/stat")].map(|path| {

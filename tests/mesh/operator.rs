@@ -34,7 +34,16 @@ async fn an_operator_finds_and_cancels_jobs_and_drains_a_worker_and_no_caller_ca
     runaway.frame().await;
     let mut queued = Inbox::of(&app, "llm.v1.completion.story", job("queued", false)).await;
 
-    let (_, listed) = run("operator", "jobs --json").await;
+    // A job is listed once it is parsed.
+    let both = async {
+        loop {
+            let (_, listed) = run("operator", "jobs --json").await;
+            if listed.lines().count() > 1 {
+                return listed;
+            }
+        }
+    };
+    let listed = in_time("both jobs", both).await;
     let jobs =
         Vec::from_iter(listed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     let fields = |job: &Value| {

@@ -115,7 +115,7 @@ async fn a_job_that_is_slow_to_prepare_holds_up_no_other() {
 async fn a_job_that_is_slow_to_prepare_lets_its_slot_go_and_gets_the_next() {
     let mut toy = Toy::byte_level(&[]);
     toy.config["chat_template"] =
-        "{% for a in range(2000) %}{% for b in range(2000) %}{% endfor %}{% endfor %}slow".into();
+        "{% for a in range(3500) %}{% for b in range(3500) %}{% endfor %}{% endfor %}slow".into();
     let script = Script { tokenizer: Some(toy.files()), ..script() };
     let fleet = Fleet::on(Bus::start().await, script, &["--max-concurrency", "1"]).await;
 

@@ -91,7 +91,8 @@ async fn a_stalled_engine_meets_pings_and_then_a_timeout() {
 
 #[tokio::test]
 async fn an_engine_that_dies_is_a_503_until_it_is_back() {
-    let Fleet { bus, engine, mut worker } = Fleet::start(&[]).await;
+    let (bus, engine) = (Bus::start().await, ScriptedEngine::start_at(script(), spare_address()));
+    let mut worker = bus.worker(INFERRY, &["--engine", &engine.url()]).await;
     let job = json!({"prompt": "x", "stream": true}).to_string();
     let mut running = bus.send(COMPLETION, job.clone()).await;
     let (call, address) = (engine.next_call().await, engine.address);
@@ -145,7 +146,7 @@ async fn an_engine_that_hangs_ends_its_running_calls() {
 
 #[tokio::test]
 async fn a_whole_job_goes_on_while_nats_is_away_and_streams_have_filled_the_outbox() {
-    let mut fleet = Fleet::start(&[]).await;
+    let mut fleet = Fleet::on(Bus::restartable().await, script(), &[]).await;
     let mut floods = Vec::new();
     for _ in 0..3 {
         let inbox = fleet.stream(json!({"max_tokens": 4000})).await;
@@ -164,6 +165,6 @@ async fn a_whole_job_goes_on_while_nats_is_away_and_streams_have_filled_the_outb
     floods[0].1.aborted().await;
     ["o", "k", "!"].into_iter().for_each(|text| whole.send(chunk(&ids(text))));
     whole.aborted().await;
-    let _server = NatsServer::start(Some(port), &[]).await.unwrap();
+    let _server = inferry_testkit::start_on(port, &[]).await;
     fleet.worker.logged("completion_tokens=3 ").await;
 }

@@ -74,7 +74,7 @@ async fn an_answer_outlives_a_killed_a_paused_and_a_stopping_worker_and_its_engi
 
 #[tokio::test]
 async fn a_nats_restart_costs_no_engine_call_even_under_a_constraint() {
-    let mut fleet = Fleet::start(&[]).await;
+    let mut fleet = Fleet::on(Bus::restartable().await, script(), &[]).await;
     let job = job(json!({"regex": "[a-z]+"}));
     let (mut frames, mut read) = (fleet.client().stream(MODEL, &job).await.unwrap(), Vec::new());
     let call = fleet.engine.next_call().await;
@@ -85,7 +85,7 @@ async fn a_nats_restart_costs_no_engine_call_even_under_a_constraint() {
     call.send(chunk(&ids("cd")));
     fleet.worker.logged("NATS: disconnected").await;
     call.answer(&ids("ef"), "stop");
-    let _server = NatsServer::start(Some(port), &[]).await.unwrap();
+    let _server = inferry_testkit::start_on(port, &[]).await;
     assert_eq!(text_of(read, frames).await, "abcdef");
     assert!(fleet.engine.is_idle().await);
     drop(nats);

@@ -10,8 +10,7 @@ use crate::*;
 
 #[tokio::test]
 async fn a_worker_waits_for_nats_and_then_for_its_engine() {
-    let sockets = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let [nats, engine] = sockets.map(|socket| socket.local_addr().unwrap());
+    let [nats, engine] = [(); 2].map(|()| spare_address());
     let flags =
         ["worker", "--nats", &format!("nats://{nats}"), "--engine", &format!("http://{engine}")];
     let mut worker = Process::spawn(INFERRY, &flags);

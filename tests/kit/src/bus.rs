@@ -17,6 +17,11 @@ impl Bus {
         Self::on(NatsServer::start(None, &[]).await.unwrap()).await
     }
 
+    /// On a port that no other test takes while the server is down.
+    pub async fn restartable() -> Self {
+        Self::on(crate::start_on(crate::spare_port(), &[]).await).await
+    }
+
     pub async fn on(server: NatsServer) -> Self {
         let nats = async_nats::connect(server.url()).await.unwrap();
         Self { server, nats }

@@ -24,7 +24,7 @@ pub use embedder::Embedder;
 pub use engine::{Call, Script, ScriptedEngine, chunk, complete, scored_chunk};
 pub use paced::{Calls, PacedEngine, PacedProcess};
 pub use picture::{picture, png};
-pub use ports::{restart, spare_port};
+pub use ports::{restart, spare_port, start_on};
 pub use process::{Process, signal};
 pub use recording::Recording;
 pub use toy::Toy;

@@ -1,6 +1,6 @@
 //! Ports for servers that go away and come back.
 
-use std::net::{TcpListener, UdpSocket};
+use std::net::UdpSocket;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -27,7 +27,8 @@ pub async fn restart(server: NatsServer, arguments: &[&str]) -> NatsServer {
     start_on(port, arguments).await
 }
 
-pub(crate) async fn start_on(port: u16, arguments: &[&str]) -> NatsServer {
+/// Starts a server on a [`spare_port`].
+pub async fn start_on(port: u16, arguments: &[&str]) -> NatsServer {
     let started = async {
         // A killed process keeps its ports for a moment.
         loop {
@@ -40,6 +41,9 @@ pub(crate) async fn start_on(port: u16, arguments: &[&str]) -> NatsServer {
     in_time("a server's restart", started).await
 }
 
+/// It does not listen, since a child that another thread starts now would hold the port a while.
 fn is_free(port: u16) -> bool {
-    TcpListener::bind(("127.0.0.1", port)).is_ok()
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(([127, 0, 0, 1], port).into()).is_ok()
 }
