@@ -118,6 +118,23 @@ async fn a_full_store_is_a_clear_error_that_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_slow_row_that_ends_while_the_submitter_looks_for_a_cause_is_not_taken_for_lost() {
+    let (site, engine) = (Site::start().await, scripted());
+    let _worker = site.worker(&engine.url(), &[]).await;
+    site.write("in.jsonl", rows("r", 1));
+    let run = site.spawn(&RUN);
+    let call = engine.next_call().await;
+    let mut questions = site.bus.nats.subscribe("llm.v1.models").await.unwrap();
+    in_time("the submitter's question", futures_util::StreamExt::next(&mut questions)).await;
+    echo(call);
+    ended(run).await.exits(0);
+    let id = site.list().await[0]["id"].as_str().unwrap().to_owned();
+    let rows = json!({"subjects_filter": format!("llm.batch.v1.{id}.row.>")});
+    let info = site.api(&format!("STREAM.INFO.inferry~llm~{id}"), rows).await;
+    assert_eq!(Vec::from_iter(info["state"]["subjects"].as_object().unwrap().values()), [1]);
+}
+
+#[tokio::test]
 async fn a_result_that_the_server_confirmed_and_lost_is_made_again() {
     let (site, engine) = (Site::start().await, PacedEngine::start(Duration::ZERO));
     let _worker = site.worker(&engine.url(), &[]).await;

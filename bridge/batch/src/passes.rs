@@ -65,7 +65,12 @@ impl Passes<'_> {
                 if until(is_over, client, info, (ledger, &mut self.shelf), progress).await? {
                     return Ok(());
                 }
-                self.plan.requeue = is_drained(info).await?;
+                if is_drained(info).await? {
+                    // Rows may have ended since the last look. Only the rest have lost their results.
+                    info.refresh().await?;
+                    ledger.catch_up(info).await?;
+                    self.plan.requeue = ledger.counts().queued > 0;
+                }
             }
         }
     }
