@@ -4,7 +4,7 @@
 
 mod api;
 mod commands;
-mod embeddings;
+
 mod faults;
 mod files;
 mod format;
@@ -14,6 +14,8 @@ mod resuming;
 mod scale;
 mod sharing;
 mod tables;
+// Tests start in order of name. This one needs the most CPU, which the last ones leave free.
+mod vectors;
 
 use std::path::PathBuf;
 use std::time::Duration;
