@@ -167,3 +167,20 @@ async fn a_key_is_needed_in_either_header_except_for_probes() {
         Process::spawn(INFERRY, &["gateway", "--listen", "127.0.0.1:0", "--api-key", ""]);
     assert!(!keyless.exit().await.success() && keyless.stderr().contains("can't be empty"));
 }
+
+#[tokio::test]
+async fn a_reply_says_that_its_connection_ends_if_it_comes_before_the_body() {
+    let gateway = Gateway::start(&Bus::start().await, &["--api-key", "key"]).await;
+    for (path, lines, status) in [
+        (CHAT, "x-api-key: wrong", 401),
+        ("/v1/nothing", "x-api-key: key", 404),
+        (CHAT, "x-api-key: key\r\ncontent-encoding: gzip", 415),
+    ] {
+        let socket = gateway.raw(path, &format!("{lines}\r\ncontent-length: 2"), "").await;
+        let response = read_to_close(socket).await;
+        assert!(response.starts_with(&format!("HTTP/1.1 {status}")), "{response}");
+        assert!(response.contains("connection: close"), "{response}");
+    }
+    let response = send(gateway.request("POST", CHAT).bearer_auth("key").body("{")).await;
+    assert!(response.status() == 400 && !response.headers().contains_key("connection"));
+}

@@ -53,6 +53,7 @@ impl Bodies {
             let message = format!("the request's body did not arrive within {:?}", self.timeout);
             http_error(408, "request_timeout", message)
         })??;
+        exchange.has_unread_body = false;
         let bytes = blocks.iter().map(Vec::len).sum();
         // The share goes along, since the work goes on if the client hangs up.
         let work = move || {

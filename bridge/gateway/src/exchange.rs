@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, Full, StreamBody};
-use hyper::body::{Frame, Incoming};
+use hyper::body::{Body as _, Frame, Incoming};
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use inferry_api::{anthropic, http_error, openai, responses};
@@ -36,6 +36,7 @@ pub(crate) struct Exchange {
     pub outcome: Option<Result<Usage, JobError>>,
     /// The client crate keeps a job's JSON to its end, to send it again.
     pub body: Option<Share>,
+    pub has_unread_body: bool,
 }
 
 pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -> Response<Body> {
@@ -50,6 +51,10 @@ pub(crate) async fn respond(gateway: Arc<Gateway>, request: Request<Incoming>) -
         reply = handlers::handle(&gateway, request, &mut exchange) => reply,
         () = gateway.stopping.cancelled() => Err(stopping()),
     };
+    // hyper then ends the connection. A client that is not told sends its next request into that.
+    if exchange.has_unread_body {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     let (status, media_type, body) = match reply {
         Ok(Reply::Events(frames)) => {
             headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
@@ -105,7 +110,7 @@ fn status_of(error: &JobError, route: Route, headers: &mut HeaderMap) -> StatusC
     let companion = match error.code {
         401 => Some((header::WWW_AUTHENTICATE, "Bearer")),
         405 => Some((header::ALLOW, route.methods())),
-        408 | 413 => Some((header::CONNECTION, "close")),
+
         _ => None,
     };
     headers.extend(companion.map(|(name, value)| (name, HeaderValue::from_static(value))));
@@ -142,6 +147,7 @@ impl Exchange {
             job_id: None,
             outcome: None,
             body: None,
+            has_unread_body: !request.body().is_end_stream(),
         }
     }
 
