@@ -59,24 +59,28 @@ impl Wildcard {
 
     async fn read_until_ended(&mut self, count: u64) {
         while self.ended < count {
-            let message = in_time("a message", self.messages.next()).await.unwrap();
-            let own = message.subject.rsplit('.').next().unwrap().parse().unwrap();
-            let frames = match message.headers.as_ref().and_then(|it| it.get(Bundle::HEADER)) {
-                Some(_) => Vec::from_iter(Bundle::frames(&message.payload)),
-                None => vec![(own, 0..message.payload.len())],
-            };
-            let numbers = std::collections::BTreeSet::from_iter(frames.iter().map(|it| it.0));
-            assert_eq!(numbers.last(), Some(&own));
-            self.most_together = self.most_together.max(numbers.len());
-            for (number, range) in frames {
-                let kept = self.frames.entry(number).or_default();
-                match serde_json::from_slice::<Value>(&message.payload[range]) {
-                    Ok(frame) if frame["type"] == "ping" => {}
-                    Ok(frame) => kept.push(frame),
-                    Err(_) => {
-                        assert_eq!(kept.last().unwrap()["type"], "done");
-                        self.ended += 1;
-                    }
+            self.read().await;
+        }
+    }
+
+    async fn read(&mut self) {
+        let message = in_time("a message", self.messages.next()).await.unwrap();
+        let own = message.subject.rsplit('.').next().unwrap().parse().unwrap();
+        let frames = match message.headers.as_ref().and_then(|it| it.get(Bundle::HEADER)) {
+            Some(_) => Vec::from_iter(Bundle::frames(&message.payload)),
+            None => vec![(own, 0..message.payload.len())],
+        };
+        let numbers = std::collections::BTreeSet::from_iter(frames.iter().map(|it| it.0));
+        assert_eq!(numbers.last(), Some(&own));
+        self.most_together = self.most_together.max(numbers.len());
+        for (number, range) in frames {
+            let kept = self.frames.entry(number).or_default();
+            match serde_json::from_slice::<Value>(&message.payload[range]) {
+                Ok(frame) if frame["type"] == "ping" => {}
+                Ok(frame) => kept.push(frame),
+                Err(_) => {
+                    assert_eq!(kept.last().unwrap()["type"], "done");
+                    self.ended += 1;
                 }
             }
         }
@@ -119,7 +123,17 @@ async fn callers_with_one_key_get_their_own_frames_together_in_any_account() {
         caller.send_jobs(letter, keyed).await;
         callers.push((caller, letter));
     }
-    step_to_the_end(calls(&fleet, 4 * JOBS).await).await;
+    let calls = calls(&fleet, 4 * JOBS).await;
+    // A worker that falls behind reads each job to its end before the next, so a step waits for the last.
+    for step in 1..=TOKENS {
+        calls.iter().for_each(|call| call.send(chunk(call.prompt())));
+        for (caller, _) in &mut callers {
+            while caller.frames.values().map(Vec::len).sum::<usize>() < (1 + step) * JOBS as usize {
+                caller.read().await;
+            }
+        }
+    }
+    calls.into_iter().for_each(|call| call.answer(&[Toy::EOS], "stop"));
     for (mut caller, letter) in callers {
         caller.assert_whole_answers(letter).await;
         assert!(caller.most_together > 1, "{letter}");
