@@ -110,7 +110,6 @@ fn status_of(error: &JobError, route: Route, headers: &mut HeaderMap) -> StatusC
     let companion = match error.code {
         401 => Some((header::WWW_AUTHENTICATE, "Bearer")),
         405 => Some((header::ALLOW, route.methods())),
-
         _ => None,
     };
     headers.extend(companion.map(|(name, value)| (name, HeaderValue::from_static(value))));
