@@ -30,7 +30,7 @@ use report::Comparison;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// A part that takes longer has hung.
+/// A round that takes longer has hung.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Measures everything between caller and engine, on the loopback address. Linux only.
@@ -117,7 +117,8 @@ async fn main() -> anyhow::Result<()> {
 
     let mut comparisons = Vec::new();
     for part in Part::value_variants().iter().filter(|it| parts.is_empty() || parts.contains(it)) {
-        let limit = ROUND_TIMEOUT * *rounds as u32;
+        // The parts that have only one round take as long as three.
+        let limit = ROUND_TIMEOUT * (*rounds).max(3) as u32;
         for comparison in tokio::time::timeout(limit, run(&bench, *part)).await?? {
             if comparisons.is_empty() {
                 report::print_head("Beside SMG", &Comparison::COLUMNS);
