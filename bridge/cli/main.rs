@@ -27,7 +27,7 @@ use tokio::runtime::Builder;
 
 use logs::Logs;
 
-/// A sixth less CPU for each token than glibc's.
+/// It takes the least memory of the usual ones, for the same CPU.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
