@@ -39,7 +39,6 @@ async fn the_output_is_whole_after_workers_the_submitter_and_the_server_are_kill
     assert_whole(&site);
     // Two workers' slots were lost with them, and each restart found two workers' slots in use.
     let repeats = engine.calls().opened - ROWS;
-    println!("{repeats} calls were repeated");
     assert!(repeats <= 6 * SLOTS, "{repeats} calls were repeated");
     for (row, line) in site.read("in.jsonl").iter().zip(site.read("out.jsonl")).step_by(100) {
         let live = site.bus.request("llm.v1.completion.story", &row["body"]).await;

@@ -4,7 +4,6 @@
 
 mod api;
 mod commands;
-
 mod faults;
 mod files;
 mod format;

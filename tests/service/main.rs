@@ -51,11 +51,11 @@ fn model_info() -> ModelInfo {
     }
 }
 
-/// An engine that hands out a byte-level toy tokenizer.
 fn spare_address() -> std::net::SocketAddr {
     ([127, 0, 0, 1], inferry_testkit::spare_port()).into()
 }
 
+/// An engine that hands out a byte-level toy tokenizer.
 fn script() -> Script {
     Script { tokenizer: Some(Toy::byte_level(&[]).files()), ..Script::new(model_info()) }
 }
